@@ -1,0 +1,200 @@
+"""The one place where the shapes, dtypes, offsets and masks of observations are settled."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgp import arrays
+from jaxgp.arrays import AnyArray
+from jaxgp.parameters import evolve
+
+
+class Data(eqx.Module):
+    """Checked observations, in the dtype of the computation.
+
+    Attributes:
+        X: The inputs less `origin`, of shape `(n, d)`.
+        y: The outputs less `level`, of shape `(n, p)`.
+        y_var: Known noise variances, of shape `(n, 1)` or `(n, p)`.
+        mask: Where y is observed, of shape `(n, 1)` or `(n, p)`.
+        origin: Taken off wide inputs on the host, so that float32 keeps their digits.
+        level: Likewise for the outputs.
+    """
+
+    X: Array
+    y: Array
+    y_var: Array | None = None
+    mask: Array | None = None
+    origin: Array | None = None
+    level: Array | None = None
+
+    def map_rows(self, function: Any, *others: "Data") -> "Data":
+        """Applies a function to each array that has a row for each observation."""
+        rows = [(data.X, data.y, data.y_var, data.mask) for data in (self, *others)]
+        X, y, y_var, mask = jax.tree.map(function, *rows)
+        return evolve(self, X=X, y=y, y_var=y_var, mask=mask)
+
+    def observed(self) -> Array:
+        """The mask, which is all true if none was given."""
+        return jnp.ones((len(self.X), 1), bool) if self.mask is None else self.mask
+
+    def cleaned(self) -> "Data":
+        """The data with harmless values wherever the mask is false."""
+        if self.mask is None:
+            return self
+        rows = self.mask.any(axis=1)
+        X = jnp.where(rows[:, None], self.X, jnp.nan_to_num(self.X[jnp.argmax(rows)]))
+        y_var = None if self.y_var is None else jnp.where(self.mask, self.y_var, 0)
+        return evolve(self, X=X, y=jnp.where(self.mask, self.y, 0), y_var=y_var)
+
+    def padded(self, rows: int) -> "Data":
+        """The data with masked rows added at the end, to make `rows` in all."""
+        on_host = isinstance(self.X, np.ndarray) and not arrays.is_traced(self)
+        xp: Any = np if on_host else jnp
+        mask = xp.ones((len(self.X), 1), bool) if self.mask is None else self.mask
+
+        def extend(array: Array) -> Array:
+            return xp.concatenate([array, xp.zeros((rows - len(array), array.shape[1]), array.dtype)])
+
+        return evolve(self, mask=mask).map_rows(extend)
+
+
+def bucket(n: int) -> int:
+    """The padded size for n rows. Data that grows passes through O(log n) of these sizes."""
+    step = max(64, 2 ** (n.bit_length() - 4))
+    return -(-n // step) * step
+
+
+def beside(tree: Any, *inputs: Any) -> Any:
+    """Puts host arrays back on the device that the caller's arrays were committed to."""
+    for given in inputs:
+        if isinstance(given, Array) and not arrays.is_traced(given) and given.committed:
+            devices = given.devices()
+            return jax.device_put(tree, *devices) if len(devices) == 1 else tree
+    return tree
+
+
+def _like_y(value: Any, name: str, shape: tuple[int, int]) -> AnyArray:
+    """One value for each row, or for each entry, of y."""
+    array = arrays.as_real(value, name)
+    if array.ndim == 0 and name == "y_var":
+        return array + np.zeros((shape[0], 1), array.dtype)
+    if array.shape not in (shape, shape[:1], (shape[0], 1)):
+        raise ValueError(f"{name} has shape {array.shape}, but y has {shape[0]} rows of {shape[1]}.")
+    return array.reshape(shape[0], -1)
+
+
+def _check_values(X: AnyArray, y: AnyArray, y_var: AnyArray, mask: AnyArray) -> None:
+    """Refuses bad values among those that are observed and can be read."""
+
+    def seen(array: AnyArray, where: AnyArray) -> AnyArray:
+        return array if where is None or arrays.is_traced(array) else np.where(where, array, 0)
+
+    arrays.require_finite(seen(X, None if mask is None else mask.any(1, keepdims=True)), "X")
+    arrays.require_finite(seen(y, mask), "y", "To skip such rows, pass mask=np.isfinite(y).")
+    if isinstance(y_var, np.ndarray):
+        y_var = seen(y_var, mask)
+        arrays.require_finite(y_var, "y_var")
+        arrays.require(y_var >= 0, y_var, "y_var", "A variance cannot be negative.")
+
+
+def _choose_level(y: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+    """The offset of each output. It refuses outputs whose predictions float32 would blur."""
+    observed = np.broadcast_to(True if mask is None else mask, y.shape)
+    level = np.zeros(y.shape[1], np.float32)
+    for output in np.flatnonzero(observed.any(axis=0)):
+        values = y[observed[:, output], output].astype(float)
+        size, spread = np.abs(values).max(), values.std()
+        if size > 1e30 or 1e-14 * size < spread < 100 * np.finfo(np.float32).eps * size:
+            raise ValueError(
+                f"float32 cannot hold y, which varies by {spread:.3g} around {size:.6g}. "
+                + arrays.ENABLE_X64
+            )
+        level[output] = arrays.choose_origin(values)
+    return level
+
+
+def observe(
+    X: Any,
+    y: Any,
+    y_var: Any = None,
+    mask: Any = None,
+    *,
+    shiftable: bool = False,
+    centre_y: bool = True,
+    like: Data | None = None,
+) -> Data:
+    """Checks and converts observations.
+
+    Args:
+        X: The inputs.
+        y: The outputs.
+        y_var: Known noise variances.
+        mask: Where y is observed.
+        shiftable: Whether the model can work on inputs with an origin taken off.
+        centre_y: Whether it can work on outputs with a level taken off.
+        like: Earlier data, whose dtype and offsets these rows must share.
+    """
+    X, y = arrays.as_points(X), arrays.as_real(y, "y")
+    if y.ndim not in (1, 2) or y.shape[1:] == (0,):
+        raise ValueError(f"y must have shape (n,) or (n, p), but has shape {y.shape}.")
+    if len(X) != len(y):
+        raise ValueError(f"X has {len(X)} rows but y has {len(y)}. Give one y for each row of X.")
+    if len(X) == 0:
+        raise ValueError("X and y have no rows. At least one is needed.")
+    y = y.reshape(len(y), -1)
+    y_var = None if y_var is None else _like_y(y_var, "y_var", y.shape)
+    if mask is not None:
+        mask = _like_y(mask, "mask", y.shape)
+        if isinstance(mask, np.ndarray):
+            arrays.require((mask == 0) | (mask == 1), mask, "mask", "It must be true or false.")
+        mask = mask.astype(bool)
+    readable = not arrays.is_traced(mask)
+    if readable:
+        _check_values(X, y, y_var, mask)
+
+    dtype, origin, level = arrays.float_type(X, y), None, None
+    if like is not None:
+        dtype, origin, level = like.X.dtype, like.origin, like.level
+    elif dtype == np.float32:
+        if arrays.loses_digits(X, dtype):
+            seen = X[mask.any(axis=1) if readable and mask is not None else np.isfinite(X).all(1)]
+            if len(seen):
+                origin = arrays.choose_origin(seen) if shiftable else None
+                arrays.require_held(seen, origin, "X")
+        if centre_y and arrays.loses_digits(y, dtype):
+            level = _choose_level(y, mask if readable else np.isfinite(y))
+        # Zeros, so that data with and without offsets shares its compiled programs.
+        origin = np.zeros(X.shape[1], dtype) if origin is None else origin
+        level = np.zeros(y.shape[1], dtype) if level is None else level
+    y_var = None if y_var is None else arrays.narrow(y_var, dtype)
+    X, y = arrays.narrow(X, dtype, origin), arrays.narrow(y, dtype, level)
+    return Data(X, y, y_var, mask, origin, level)
+
+
+def in_order(X: Any, columns: tuple[str, ...] | None) -> Any:
+    """A data frame with its columns in the order of the training frame's."""
+    names = arrays.column_names(X)
+    if columns is None or names is None or names == columns:
+        return X
+    if not set(columns) <= set(names):
+        raise ValueError(f"X has the columns {names}, but the model was fitted on {columns}.")
+    labels = list(X.columns)
+    return X[[labels[names.index(name)] for name in columns]]
+
+
+def locate(X: Any, data: Data, columns: tuple[str, ...] | None = None) -> Array:
+    """Checks test points, and puts them in the dtype and frame of the training data."""
+    points, width = arrays.as_real(in_order(X, columns), "X"), data.X.shape[-1]
+    points = arrays.as_points(points.reshape(1) if points.ndim == 0 else points)
+    if points.shape[1] != width:
+        raise ValueError(
+            f"X has {points.shape[1]} columns, but the model was fitted on {width}. "
+            f"Give shape (m, {width}); one point is X[None]."
+        )
+    arrays.require_finite(points, "X")
+    return beside(arrays.narrow(points, data.X.dtype, data.origin), X)

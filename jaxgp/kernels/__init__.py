@@ -1,0 +1,30 @@
+"""Covariance functions. Combine them with `+`, `*` and `.on(columns)`."""
+
+from jaxgp.kernels.base import Constant, Kernel, Product, Stationary, Sum
+from jaxgp.kernels.custom import Warp, from_function
+from jaxgp.kernels.oscillating import SHO, Cosine, Periodic, SpectralMixture
+from jaxgp.kernels.radial import RBF, Matern12, Matern32, Matern52, Radial, RationalQuadratic
+from jaxgp.kernels.simple import Linear, Polynomial, White
+
+__all__ = [
+    "RBF",
+    "SHO",
+    "Constant",
+    "Cosine",
+    "Kernel",
+    "Linear",
+    "Matern12",
+    "Matern32",
+    "Matern52",
+    "Periodic",
+    "Polynomial",
+    "Product",
+    "Radial",
+    "RationalQuadratic",
+    "SpectralMixture",
+    "Stationary",
+    "Sum",
+    "Warp",
+    "White",
+    "from_function",
+]

@@ -1,0 +1,266 @@
+"""What a kernel is, and the algebra that combines kernels."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import ArrayLike, Float
+
+from jaxgp import arrays
+from jaxgp.parameters import Parameterized, evolve, hyperparameter
+
+
+class Kernel(Parameterized):
+    """A covariance function, as an immutable pytree of its hyperparameters.
+
+    A subclass declares its fields with `hyperparameter` and defines either `pair` or `cross`; the
+    other, the diagonal and every derivative follow.
+    """
+
+    # Makes `array * kernel` reach `__rmul__`.
+    __array_ufunc__: ClassVar[None] = None
+
+    def pair(self, x: Float[Array, " d"], z: Float[Array, " d"]) -> Float[Array, ""]:
+        """k(x, z)."""
+        return self.cross(x[None], z[None])[0, 0]
+
+    def cross(self, X: Float[Array, "n d"], Z: Float[Array, "m d"]) -> Float[Array, "n m"]:
+        """The covariance between two sets of observations, none of which is in both."""
+        return jax.vmap(lambda x: jax.vmap(lambda z: self.pair(x, z))(Z))(X)
+
+    def diagonal(self, X: Float[Array, "n d"]) -> Float[Array, " n"]:
+        """The variance at each point."""
+        return jax.vmap(lambda x: self.pair(x, x))(X)
+
+    def square(self, X: Float[Array, "n d"]) -> Float[Array, "n n"]:
+        """The covariance of one set of observations."""
+        return jnp.where(jnp.eye(len(X), dtype=bool), self.diagonal(X), self.cross(X, X))
+
+    @property
+    def shiftable(self) -> bool:
+        """Whether `shifted` is known, which lets float32 work on inputs far from 0."""
+        return False
+
+    def shifted(self, origin: Float[Array, " d"]) -> "Kernel":
+        """The same kernel for inputs from which `origin` has been subtracted."""
+        return self
+
+    def __call__(self, x: ArrayLike, z: ArrayLike) -> Float[Array, ""]:
+        """The covariance of one pair of points, each a number or a vector."""
+        a, b = arrays.as_real(x, "x"), arrays.as_real(z, "z")
+        if a.ndim > 1 or b.ndim > 1:
+            raise ValueError(
+                f"kernel(x, z) takes two single points, but got shapes {a.shape} and {b.shape}. "
+                "For a matrix, use kernel.gram(X, Z)."
+            )
+        return _pair(*self._prepare(a.reshape(1, -1), b.reshape(1, -1)))
+
+    def gram(self, X: ArrayLike, Z: ArrayLike | None = None) -> Float[Array, "n m"]:
+        """The matrix k(X, Z), or k(X, X). Points have shape `(n,)` or `(n, d)`.
+
+        >>> kernels.Linear().gram([1, 2]).tolist()
+        [[1.0, 2.0], [2.0, 4.0]]
+        """
+        others = () if Z is None else (arrays.as_points(Z, "Z"),)
+        return _gram(*self._prepare(arrays.as_points(X), *others))
+
+    def _prepare(self, *sets: arrays.AnyArray) -> tuple:
+        if sets[0].shape[1] != sets[-1].shape[1]:
+            widths = " and ".join(str(points.shape[1]) for points in sets)
+            raise ValueError(f"The two sets of points have {widths} columns; they must match.")
+        dtype, origin = arrays.float_type(*sets), None
+        for points, name in zip(sets, "XZ", strict=False):
+            arrays.require_finite(points, name)
+        if arrays.loses_digits(sets[0], dtype):
+            origin = arrays.choose_origin(sets[0]) if self.shiftable else None
+            arrays.require_held(sets[0], origin, "X")
+        return self, origin, *(arrays.narrow(points, dtype, origin) for points in sets)
+
+    def on(self, columns: int | slice | Sequence[int]) -> "Kernel":
+        """This kernel on some columns of X alone, given by position."""
+        if isinstance(columns, slice):
+            return On(self, (columns.start, columns.stop, columns.step), is_slice=True)
+        index = np.atleast_1d(columns)
+        if index.dtype.kind not in "iu" or index.ndim != 1 or not index.size:
+            raise TypeError(f"columns must be positions, as in [0, 2], but is {columns!r}.")
+        return On(self, tuple(index.tolist()))
+
+    def __add__(self, other: Any) -> "Kernel":
+        return Sum(_operands(Sum, self, other))
+
+    def __radd__(self, other: Any) -> "Kernel":
+        # The built-in `sum` starts from 0.
+        return self if isinstance(other, int) and other == 0 else Sum(_operands(Sum, other, self))
+
+    def __mul__(self, other: Any) -> "Kernel":
+        return Product(_operands(Product, self, other))
+
+    def __rmul__(self, other: Any) -> "Kernel":
+        return Product(_operands(Product, other, self))
+
+
+def _ready(kernel: Kernel, origin: Array | None, X: Array) -> Kernel:
+    kernel = arrays.cast_floats(kernel, X.dtype)
+    return kernel if origin is None else kernel.shifted(origin)
+
+
+@jax.jit
+def _pair(kernel: Kernel, origin: Array | None, X: Array, Z: Array) -> Array:
+    return _ready(kernel, origin, X).pair(X[0], Z[0])
+
+
+@jax.jit
+def _gram(kernel: Kernel, origin: Array | None, X: Array, Z: Array | None = None) -> Array:
+    kernel = _ready(kernel, origin, X)
+    return kernel.square(X) if Z is None else kernel.cross(X, Z)
+
+
+def per_column(value: Array, X: Array, name: str) -> Array:
+    """A hyperparameter as one value for each column of X."""
+    if value.ndim > 1 or value.size not in (1, X.shape[-1]):
+        raise ValueError(
+            f"{name} has shape {value.shape}, but the kernel is given {X.shape[-1]} columns. "
+            "Give one value, or one for each column."
+        )
+    return jnp.broadcast_to(value, X.shape[-1:])
+
+
+def scalar(value: Array, name: str) -> Array:
+    """A hyperparameter that must be a single number."""
+    if value.size != 1:
+        raise ValueError(f"{name} must be one number, but has shape {value.shape}.")
+    return value.reshape(())
+
+
+class Stationary(Kernel):
+    """A kernel that depends on x - z alone, and is `variance` at 0."""
+
+    variance: eqx.AbstractVar[Array]
+
+    def correlation(self, X: Float[Array, "n d"], Z: Float[Array, "m d"]) -> Float[Array, "n m"]:
+        """The kernel with unit variance."""
+        return jnp.ones((len(X), len(Z)), X.dtype)
+
+    def cross(self, X: Array, Z: Array) -> Array:
+        return scalar(self.variance, "variance") * self.correlation(X, Z)
+
+    def diagonal(self, X: Array) -> Array:
+        return jnp.full(len(X), scalar(self.variance, "variance"))
+
+    @property
+    def shiftable(self) -> bool:
+        return True
+
+
+class Constant(Stationary):
+    """k(x, z) = variance. A number in a sum or a product of kernels becomes one of these."""
+
+    variance: Array = hyperparameter("variance")
+
+
+class Combination(Kernel):
+    """Kernels joined by one arithmetic operation."""
+
+    parts: tuple[Kernel, ...]
+    operation: eqx.AbstractClassVar[Callable[[Any, Any], Any]]
+
+    def _fold(self, evaluate: Callable[[Kernel], Array]) -> Array:
+        return functools.reduce(type(self).operation, map(evaluate, self.parts))
+
+    def pair(self, x: Array, z: Array) -> Array:
+        return self._fold(lambda part: part.pair(x, z))
+
+    def cross(self, X: Array, Z: Array) -> Array:
+        return self._fold(lambda part: part.cross(X, Z))
+
+    def diagonal(self, X: Array) -> Array:
+        return self._fold(lambda part: part.diagonal(X))
+
+    @property
+    def shiftable(self) -> bool:
+        return all(part.shiftable for part in self.parts)
+
+    def shifted(self, origin: Array) -> Kernel:
+        return evolve(self, parts=tuple(part.shifted(origin) for part in self.parts))
+
+
+class Sum(Combination):
+    """k₁ + k₂ + ..., with the terms in `parts`."""
+
+    operation: ClassVar = operator.add
+
+    def __repr__(self) -> str:
+        return " + ".join(map(repr, self.parts))
+
+
+class Product(Combination):
+    """k₁ · k₂ · ..., with the factors in `parts`."""
+
+    operation: ClassVar = operator.mul
+
+    def __repr__(self) -> str:
+        return " * ".join(f"({p!r})" if isinstance(p, Sum) else repr(p) for p in self.parts)
+
+
+def _operands(kind: type[Combination], *operands: Any) -> tuple[Kernel, ...]:
+    kernels = [k if isinstance(k, Kernel) else Constant(k) for k in operands]
+    return tuple(part for k in kernels for part in (k.parts if isinstance(k, kind) else [k]))
+
+
+def terms(kernel: Kernel) -> tuple[Kernel, ...]:
+    """The terms of a sum, or the kernel itself."""
+    return kernel.parts if isinstance(kernel, Sum) else (kernel,)
+
+
+class Mapped(Kernel):
+    """A kernel on transformed points: k(t(x), t(z))."""
+
+    kernel: eqx.AbstractVar[Kernel]
+
+    def transform(self, X: Float[Array, "n d"]) -> Float[Array, "n h"]:
+        """The points that the inner kernel sees."""
+        return X
+
+    def pair(self, x: Array, z: Array) -> Array:
+        return self.kernel.pair(self.transform(x[None])[0], self.transform(z[None])[0])
+
+    def cross(self, X: Array, Z: Array) -> Array:
+        return self.kernel.cross(self.transform(X), self.transform(Z))
+
+    def diagonal(self, X: Array) -> Array:
+        return self.kernel.diagonal(self.transform(X))
+
+
+class On(Mapped):
+    """A kernel on chosen columns. Made by `Kernel.on`."""
+
+    kernel: Kernel
+    columns: tuple = eqx.field(static=True)
+    is_slice: bool = eqx.field(static=True, default=False)
+
+    def positions(self, width: int) -> list[int]:
+        """The chosen columns, among `width`."""
+        chosen = range(width)[slice(*self.columns)] if self.is_slice else self.columns
+        if not chosen or not all(-width <= column < width for column in chosen):
+            raise ValueError(f"{self!r} asks for columns that X, with {width}, does not have.")
+        return [column % width for column in chosen]
+
+    def transform(self, X: Array) -> Array:
+        return X[:, np.array(self.positions(X.shape[1]))]
+
+    @property
+    def shiftable(self) -> bool:
+        return self.kernel.shiftable
+
+    def shifted(self, origin: Array) -> Kernel:
+        return evolve(self, kernel=self.kernel.shifted(self.transform(origin[None])[0]))
+
+    def __repr__(self) -> str:
+        inner = f"({self.kernel!r})" if isinstance(self.kernel, Combination) else repr(self.kernel)
+        return f"{inner}.on({slice(*self.columns) if self.is_slice else list(self.columns)})"

@@ -1,0 +1,70 @@
+"""White noise and the dot-product kernels."""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp.kernels.base import Kernel, Stationary, per_column, scalar
+from jaxgp.linalg.primitives import inner
+from jaxgp.parameters import evolve, hyperparameter
+
+
+class White(Stationary):
+    """Independent values: `variance` on the diagonal of `gram(X)`, and 0 in `gram(X, Z)`.
+
+    Repeated rows get a value each, as they do from the noise.
+    """
+
+    variance: Array = hyperparameter("noise")
+
+    def pair(self, x: Array, z: Array) -> Array:
+        return scalar(self.variance, "variance") * jnp.all(x == z)
+
+    def correlation(self, X: Array, Z: Array) -> Array:
+        return jnp.zeros((len(X), len(Z)), X.dtype)
+
+
+class DotProduct(Kernel):
+    """A function of Σₖ varianceₖ (xₖ - centerₖ)(zₖ - centerₖ)."""
+
+    variance: eqx.AbstractVar[Array]
+    center: eqx.AbstractVar[Array]
+
+    def profile(self, product: Array) -> Array:
+        """The covariance at that product."""
+        return product
+
+    def cross(self, X: Array, Z: Array) -> Array:
+        center = per_column(self.center, X, "center")
+        variance = per_column(self.variance, X, "variance")
+        return self.profile(inner((X - center) * variance, Z - center))
+
+    @property
+    def shiftable(self) -> bool:
+        return True
+
+    def shifted(self, origin: Array) -> Kernel:
+        return evolve(self, center=per_column(self.center, origin, "center") - origin)
+
+
+class Linear(DotProduct):
+    """Planes through `center`, with random slopes: Σₖ varianceₖ (xₖ - centerₖ)(zₖ - centerₖ)."""
+
+    variance: Array = hyperparameter("slope_variance", per_column=True)
+    center: Array = hyperparameter("center", per_column=True)
+
+
+class Polynomial(DotProduct):
+    """(offset + Σₖ varianceₖ (xₖ - centerₖ)(zₖ - centerₖ))^degree."""
+
+    degree: int = eqx.field(static=True, default=2)
+    variance: Array = hyperparameter("slope_variance", per_column=True)
+    offset: Array = hyperparameter("variance")
+    center: Array = hyperparameter("center", per_column=True)
+
+    def __check_init__(self) -> None:
+        if not (self.degree >= 1 and self.degree == int(self.degree)):
+            raise ValueError(f"degree must be a positive whole number, but is {self.degree!r}.")
+
+    def profile(self, product: Array) -> Array:
+        return (scalar(self.offset, "offset") + product) ** int(self.degree)

@@ -1,0 +1,1 @@
+"""Linear algebra: arrays in, arrays out. Nothing here knows about kernels."""

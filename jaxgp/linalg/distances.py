@@ -1,0 +1,60 @@
+"""Squared distances between two sets of points: accurate for close pairs, and quick to derive."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgp.linalg.primitives import inner
+
+
+def _direct(X: Array, Z: Array, rate: Array) -> Array:
+    """Subtracts before scaling, so that close points far from the origin keep their digits."""
+
+    @jax.checkpoint
+    def add(total: Array, column: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        x, z, scale = column
+        return total + ((x[:, None] - z) * scale) ** 2, None
+
+    # Unrolled whole, the sum would be fused into the kernel's profile and not be vectorised.
+    unroll = min(max(X.shape[1] // 2, 1), 4)
+    zeros = jnp.zeros((len(X), len(Z)), X.dtype)
+    return lax.scan(add, zeros, (X.T, Z.T, rate), unroll=unroll)[0]
+
+
+def _expanded(X: Array, Z: Array, rate: Array) -> Array:
+    """The distances as one product, with the rates all in its left factor. For derivatives only.
+
+    The centre and the unit cancel from the value, so holding them fixed is right at every order.
+    """
+    centre, unit = lax.stop_gradient((Z[0], rate))
+    X, Z, weight = (X - centre) * unit, (Z - centre) * unit, (rate / unit) ** 2
+    left = [jnp.sum(weight * X**2, 1, keepdims=True), -2 * weight * X, weight * jnp.ones_like(X)]
+    return inner(jnp.hstack(left), jnp.hstack([jnp.ones_like(Z[:, :1]), Z, Z**2]))
+
+
+_distances = eqx.filter_custom_jvp(_direct)
+
+
+@_distances.def_jvp
+def _distances_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    X, Z, rate = primals
+    reach = jnp.max(jnp.sum(((Z - Z[0]) * rate) ** 2, axis=1))
+    # The product cancels if Z spans many lengthscales; then half the digits would be lost.
+    compact = reach < jnp.finfo(X.dtype).eps ** -0.5
+    change = lax.cond(
+        compact,
+        lambda: eqx.filter_jvp(_expanded, primals, tangents)[1],
+        lambda: eqx.filter_jvp(_direct, primals, tangents)[1],
+    )
+    return _distances(X, Z, rate), change
+
+
+def squared_distances(X: Array, Z: Array, lengthscale: Array) -> Array:
+    """Σₖ ((xₖ - zₖ) / lengthscaleₖ)² for each pair of rows, with no `(n, m, d)` array."""
+    rate = jnp.broadcast_to(1 / lengthscale, X.shape[1:])
+    dtype = jnp.result_type(X, Z, rate)
+    X, Z, rate = X.astype(dtype), Z.astype(dtype), rate.astype(dtype)
+    if X.shape[1] == 1 or len(Z) == 1:
+        return jnp.sum(((X[:, None] - Z) * rate) ** 2, axis=2)
+    return _distances(X, Z, rate)

@@ -1,0 +1,158 @@
+"""The Gaussian log density and the Cholesky factor, each with a derivative rule of its own."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgp.linalg.matrices import Explicit, Symmetric
+from jaxgp.linalg.platforms import Tiling, per_platform, tiling
+from jaxgp.linalg.primitives import inner, matmul, whiten
+from jaxgp.linalg.sweep import Swept, inverse_diagonal, sweep, tile_coordinates, upper_factor
+
+LOG_2PI = math.log(2 * math.pi)
+
+
+def with_gradient(
+    value: Callable[[Any], Array],
+    value_and_gradient: Callable[[Any], tuple[Array, Any]],
+    reference: Callable[[Any], Array],
+) -> Callable[[Any], Array]:
+    """A scalar function of one pytree with a hand-made gradient, in forward and reverse mode.
+
+    Args:
+        value: The function. It is never differentiated.
+        value_and_gradient: The function with its gradient. It is never differentiated either.
+        reference: The same function in a form that autodiff can follow, for higher derivatives.
+    """
+    function, both = eqx.filter_custom_jvp(value), eqx.filter_custom_jvp(value_and_gradient)
+
+    @function.def_jvp
+    def first_order(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+        result, gradient = both(*primals)
+        terms = jax.tree.map(
+            lambda t, g: None if t is None else jnp.sum(t * g),
+            tangents[0],
+            gradient,
+            is_leaf=lambda t: t is None,
+        )
+        return result, sum(jax.tree.leaves(terms), jnp.zeros_like(result))
+
+    @both.def_jvp
+    def higher_order(primals: tuple, tangents: tuple) -> Any:
+        return eqx.filter_jvp(eqx.filter_value_and_grad(reference), primals, tangents)
+
+    return function
+
+
+@eqx.filter_custom_jvp
+def _cholesky(matrix: Symmetric) -> tuple[Array, Array]:
+    diagonal = matrix.diagonal()
+    n = len(diagonal)
+
+    def factorise(cut: Tiling) -> tuple[Array, Array]:
+        swept = sweep(matrix, jnp.zeros_like(diagonal)[:, None], cut, invert=False)
+        return upper_factor(swept, n), swept.level
+
+    return per_platform(factorise, lambda plan: tiling(n, plan))
+
+
+@_cholesky.def_jvp
+def _cholesky_jvp(primals: tuple, tangents: tuple) -> tuple:
+    U, level = _cholesky(*primals)
+    _, change = eqx.filter_jvp(lambda matrix: matrix.dense(level), primals, tangents)
+    whitened = whiten(U, whiten(U, jnp.zeros_like(U) if change is None else change).T)
+    half = jnp.triu(whitened) - jnp.diag(jnp.diagonal(whitened)) / 2
+    return (U, level), (matmul(half, U), jnp.zeros_like(level))
+
+
+def cholesky(matrix: Symmetric) -> tuple[Array, Array]:
+    """The upper factor U of UᵀU = A + jitter · I, and the jitter, which is 0 if none was needed."""
+    U, level = _cholesky(matrix)
+    return U, level * matrix.scale()
+
+
+def normalise(quadratic: Array, log_det: Array, R: Array, live: Array | None) -> Array:
+    """Σ log N(r; 0, A) over the columns of R, from tr(RᵀA⁻¹R) and log |A|."""
+    n = len(R) if live is None else jnp.sum(live, dtype=R.dtype)
+    return -0.5 * (quadratic + R.shape[1] * (log_det + n * LOG_2PI))
+
+
+def from_factor(U: Array, R: Array, live: Array | None) -> Array:
+    """Σ log N(r; 0, UᵀU) over the columns of R."""
+    return normalise(jnp.sum(whiten(U, R.T) ** 2), 2 * jnp.sum(jnp.log(jnp.diagonal(U))), R, live)
+
+
+def _value(args: tuple[Symmetric, Array]) -> Array:
+    def run(cut: Tiling) -> Array:
+        swept = sweep(*args, cut, invert=False)
+        return normalise(swept.quadratic, swept.log_det, args[1], args[0].live())
+
+    return per_platform(run, lambda plan: tiling(len(args[1]), plan))
+
+
+def _reference(args: tuple[Symmetric, Array]) -> Array:
+    return from_factor(cholesky(args[0])[0], args[1], args[0].live())
+
+
+def log_density_and_gradient(
+    matrix: Symmetric, R: Array, cut: Tiling
+) -> tuple[Array, tuple[Symmetric, Array], Swept]:
+    """The log density, its gradient, and the inverse that gave them.
+
+    With α = A⁻¹R, the derivative with respect to A is ½(ααᵀ - p A⁻¹). That is pulled back through
+    the matrix's entries a tile at a time, while the tile is in cache.
+    """
+    n, outputs = R.shape
+    if cut.side == n and not isinstance(matrix, Explicit):
+        # A single tile is still in cache when its gradient is known, so it is computed only once.
+        explicit, back = eqx.filter_vjp(lambda m: m.explicit(), matrix)
+        value, (gradient, by_residual), swept = log_density_and_gradient(explicit, R, cut)
+        return value, (back(gradient)[0], by_residual), swept
+    swept = sweep(matrix, R, cut, invert=True)
+    alpha = swept.solution
+    weights = alpha.reshape(-1, outputs)[:n]
+
+    def pull_back(entries: Callable[[Symmetric], Array], cotangent: Array) -> Symmetric:
+        return eqx.filter_vjp(entries, matrix)[1](cotangent)[0]
+
+    def add_tile(total: Symmetric, item: tuple[Array, Array, Array]) -> tuple[Symmetric, None]:
+        i, j, tile = item
+        outer = alpha[i] * alpha[j].T if outputs == 1 else inner(alpha[i], alpha[j])
+        cotangent = jnp.where(i == j, 0.5, 1) * (outer + outputs * tile)
+        part = pull_back(lambda m: m.off_diagonal(i, j, cut.side, n), cotangent)
+        return jax.tree.map(operator.add, total, part), None
+
+    on_diagonal = 0.5 * (jnp.sum(weights**2, axis=1) - outputs * inverse_diagonal(swept, n))
+    gradient = pull_back(lambda m: m.pivots(swept.level), on_diagonal)
+    gradient = lax.scan(add_tile, gradient, (*tile_coordinates(len(alpha)), swept.tiles))[0]
+    value = normalise(swept.quadratic, swept.log_det, R, matrix.live())
+    # A failed factorisation must not leave a plausible gradient behind.
+    return value, jax.tree.map(lambda g: g + 0 * swept.log_det, (gradient, -weights)), swept
+
+
+def _value_and_gradient(args: tuple[Symmetric, Array]) -> tuple[Array, Any]:
+    return per_platform(
+        lambda cut: log_density_and_gradient(*args, cut)[:2],
+        lambda plan: tiling(len(args[1]), plan),
+    )
+
+
+def log_density(matrix: Symmetric, R: Array) -> Array:
+    """Σ log N(r; 0, A) over the columns r of R, which must be 0 in rows that do not count.
+
+    It costs n³/3 flops, or n³ with the gradient, and holds half of one matrix.
+    """
+    return with_gradient(_value, _value_and_gradient, _reference)((matrix, R))
+
+
+def draw(key: Array, covariance: Array, scale: Array, num: int) -> Array:
+    """`num` draws from N(0, covariance), whose rounding errors are relative to `scale`."""
+    scale = jnp.maximum(scale, jnp.finfo(scale.dtype).tiny ** 0.5)
+    U, _ = cholesky(Explicit(covariance, jnp.diagonal(covariance), scale))
+    return matmul(jax.random.normal(key, (num, len(U)), U.dtype), U)

@@ -1,0 +1,114 @@
+"""The model: hyperparameters and no data."""
+
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import ArrayLike, Float
+
+from jaxgp import arrays, means
+from jaxgp.data import Data, beside, observe
+from jaxgp.kernels import Kernel
+from jaxgp.parameters import Function, Parameterized, evolve, hyperparameter
+from jaxgp.solvers import Dense, Solver
+
+
+class GP(Parameterized):
+    """A Gaussian process prior with its noise: y = f(x) + ε, where f ~ GP(mean, kernel).
+
+    Attributes:
+        kernel: The covariance function.
+        noise_variance: The variance of ε: a number, or a function of one point. 0 is noise-free,
+            and is never tuned.
+        mean: A number, or a function of one point. `fixed(0.0)` is the textbook zero mean.
+        solver: How to compute.
+
+    >>> jaxgp.GP(kernels.RBF(lengthscale=2.0), noise_variance=0.1).noise_variance.item()
+    0.1
+    """
+
+    kernel: Kernel
+    noise_variance: Any = hyperparameter("noise")
+    mean: Any = hyperparameter("level")
+    solver: Solver = eqx.field(default=Dense(), kw_only=True)
+
+    def __post_init__(self) -> None:
+        for name, kind, example in (("kernel", Kernel, "RBF()"), ("solver", Solver, "Dense()")):
+            if not isinstance(getattr(self, name), kind):
+                raise TypeError(
+                    f"{name} must be an object such as {name}s.{example}, "
+                    f"but is {getattr(self, name)!r}."
+                )
+        for name in ("noise_variance", "mean"):
+            given = getattr(self, name)
+            if callable(given) and not isinstance(given, means.Mean | Function):
+                object.__setattr__(self, name, Function(given, {}))
+
+    @property
+    def shiftable(self) -> bool:
+        """Whether the model can work on inputs with an origin taken off."""
+        known = not any(isinstance(part, Function) for part in (self.mean, self.noise_variance))
+        return known and self.kernel.shiftable
+
+    def observe(self, X: Any, y: Any, y_var: Any = None, mask: Any = None) -> Data:
+        """Checks observations and converts them for this model."""
+        centre_y = not isinstance(self.mean, Function)
+        return observe(X, y, y_var, mask, shiftable=self.shiftable, centre_y=centre_y)
+
+    def framed(self, data: Data) -> "GP":
+        """The same model in the dtype of the data, and with its offsets taken off."""
+        gp = arrays.cast_floats(self, data.X.dtype)
+        if data.origin is None or data.level is None:
+            return gp
+        mean = gp.mean
+        if isinstance(mean, means.Mean):
+            mean = mean.shifted(data.origin, data.level)
+        elif not isinstance(mean, Function):
+            mean = _per_output(mean[None], data.level.size, "mean")[0] - data.level
+        return evolve(gp, kernel=gp.kernel.shifted(data.origin), mean=mean)
+
+    def mean_at(self, X: Float[Array, "n d"], outputs: int) -> Float[Array, "n p"]:
+        """The prior mean of each output at each point."""
+        return _at(self.mean, X, outputs, "mean")
+
+    def noise_at(self, X: Float[Array, "n d"], outputs: int) -> Float[Array, "n p"]:
+        """The noise variance at each point, with one column unless outputs differ."""
+        return _at(self.noise_variance, X, outputs, "noise_variance")
+
+    def sample(self, key: Array, X: ArrayLike, num: int = 1) -> Float[Array, "num m"]:
+        """Joint draws of f from the prior, in O(m³) with the default solver."""
+        points = arrays.as_points(X)
+        frame = self.observe(points, np.zeros(len(points), bool))
+        return _sample(self, beside(frame, X), key, count(num))
+
+
+def count(num: Any) -> int:
+    """Checks a number of draws."""
+    if not isinstance(num, int | np.integer) or num < 1:
+        raise ValueError(f"num must be a positive whole number, fixed under jit, but is {num!r}.")
+    return int(num)
+
+
+def _per_output(values: Array, outputs: int, name: str) -> Array:
+    if values.ndim > 2 or values[0].size not in (1, outputs):
+        hint = " For a variance at each row, pass y_var." if name == "noise_variance" else ""
+        raise ValueError(
+            f"{name} must give one number for each of y's {outputs} outputs, or one for all, "
+            f"but gives shape {values.shape[1:]}.{hint}"
+        )
+    return values.reshape(len(values), -1)
+
+
+def _at(value: Any, X: Array, outputs: int, name: str) -> Array:
+    values = jax.vmap(value if callable(value) else lambda _: value)(X)
+    return _per_output(values, outputs, name) if len(X) else jnp.zeros((0, 1), X.dtype)
+
+
+@partial(jax.jit, static_argnums=3)
+def _sample(gp: GP, frame: Data, key: Array, num: int) -> Array:
+    gp = gp.framed(frame)
+    return gp.mean_at(frame.X, 1)[:, 0] + gp.solver.sample_prior(gp.kernel, key, frame.X, num)

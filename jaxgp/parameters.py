@@ -1,0 +1,269 @@
+"""Hyperparameters: how they are declared, marked and listed.
+
+A leaf always holds the natural value. What else is known about it (its role, whether it is unset or
+fixed, its bounds and its prior) is a static `Mark` on the module that owns it.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgp.arrays import as_real, default_float, is_traced, require, require_finite
+
+M = TypeVar("M")
+
+# A role gives a hyperparameter's units, and so its starting value and its range.
+Role = Literal[
+    "variance",  # y²
+    "noise",  # y², a share of it
+    "slope_variance",  # y² / x²
+    "length",  # x
+    "period",  # x, found by the periodogram
+    "shape",  # a positive number near 1
+    "positive",  # any other positive number
+    "center",  # x, of either sign
+    "anchor",  # a center that is taken from the data and then left alone
+    "level",  # y, of either sign
+    "slope",  # y / x, of either sign
+    "real",  # any other number
+]
+_SIGNED = ("center", "anchor", "level", "slope", "real")
+_MAY_VANISH = ("variance", "noise", "slope_variance")
+
+
+@dataclasses.dataclass(frozen=True)
+class Mark:
+    """What is known about a hyperparameter besides its value."""
+
+    role: Role = "real"
+    unset: bool = False
+    fixed: bool = False
+    bounds: tuple[Any, Any] | None = None
+    prior: Callable[[Array], Array] | None = None
+
+    @property
+    def positive(self) -> bool:
+        return self.role not in _SIGNED
+
+    @property
+    def placeholder(self) -> float:
+        """What an unset value evaluates as."""
+        return 1.0 if self.positive else 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Marked:
+    """A value on its way into a constructor, from `fixed` or `param`."""
+
+    value: Any
+    mark: Mark
+
+
+def fixed(value: Any) -> Any:
+    """Marks a hyperparameter that is never tuned.
+
+    >>> jaxgp.unconstrain(kernels.Periodic(period=jaxgp.fixed(1.0)))[0].keys()
+    dict_keys(['lengthscale', 'variance'])
+    """
+    if value is None:
+        raise ValueError("fixed needs a value, as in fixed(1.0).")
+    return Marked(value, Mark(fixed=True))
+
+
+def param(
+    value: Any = None,
+    *,
+    bounds: tuple[Any, Any] | None = None,
+    prior: Callable[[Array], Array] | None = None,
+) -> Any:
+    """Gives a hyperparameter bounds or a prior.
+
+    Args:
+        value: The starting value. Without one it is taken from the data.
+        bounds: `(lower, upper)`: numbers, one a column, or None for an open side.
+        prior: The log density of the natural value. It makes `optimize_hyperparams` a MAP fit.
+    """
+    if prior is not None and not callable(prior):
+        raise TypeError(f"prior must be a log-density function, but is {prior!r}.")
+    if bounds is not None:
+        if not hasattr(bounds, "__len__") or len(bounds) != 2:
+            raise ValueError(f"bounds must be a pair (lower, upper), but is {bounds!r}.")
+        low, high = (
+            np.asarray(limit if side is None else side, float)
+            for side, limit in zip(bounds, (-np.inf, np.inf), strict=True)
+        )
+        if not np.all(low < high):
+            raise ValueError(f"bounds {bounds} must have lower < upper. Use fixed for one value.")
+        low, high = (tuple(side.tolist()) if side.ndim else side.item() for side in (low, high))
+        bounds = (low, high)
+    return Marked(value, Mark(bounds=bounds, prior=prior))
+
+
+def hyperparameter(role: Role, *, per_column: bool = False) -> Any:
+    """Declares a field of a `Parameterized` module as a hyperparameter, unset by default.
+
+    Args:
+        role: Its units, from which its starting value and range follow.
+        per_column: Whether it may have one value for each column of X.
+    """
+    return eqx.field(default=None, metadata={"role": role, "per_column": per_column})
+
+
+def settle(given: Any, role: Role, name: str) -> tuple[Array, Mark]:
+    """Checks a constructor's argument, and splits it into a leaf and a mark."""
+    value, mark = (given.value, given.mark) if isinstance(given, Marked) else (given, Mark())
+    mark = dataclasses.replace(mark, role=role, unset=value is None, fixed=mark.fixed or role == "anchor")
+    value = as_real(mark.placeholder if value is None else value, name)
+    if is_traced(value):
+        return (value if value.dtype.kind == "f" else value.astype(default_float())), mark
+    require_finite(value, name, "")
+    if role in _MAY_VANISH:
+        require(value >= 0, value, name, "A variance cannot be negative.")
+        mark = dataclasses.replace(mark, fixed=mark.fixed or not value.any())
+    elif mark.positive:
+        require(value > 0, value, name, "It must be positive.")
+    if mark.bounds and not mark.unset:
+        inside = (value >= mark.bounds[0]) & (value <= mark.bounds[1])
+        shown = np.broadcast_to(value, inside.shape)
+        require(inside, shown, name, f"It must lie within its bounds {mark.bounds}.")
+    dtype = value.dtype if value.dtype == np.float32 else default_float()
+    return jnp.asarray(value.astype(dtype)), mark
+
+
+def evolve(module: M, **changes: Any) -> M:
+    """A copy of a module with some fields replaced, without running its constructor."""
+    module = copy.copy(module)
+    for name, value in changes.items():
+        object.__setattr__(module, name, value)
+    return module
+
+
+def show(value: Any) -> str:
+    """A short text for a value."""
+    if not isinstance(value, Array | np.ndarray) or is_traced(value):
+        return getattr(value, "__name__", None) or repr(value)
+    if value.size > 32:
+        return f"<{' x '.join(map(str, value.shape))} values>"
+    number = {"float_kind": "{:.6g}".format}
+    return np.array2string(np.asarray(value), 10**6, separator=", ", formatter=number)  # type: ignore[arg-type]
+
+
+class Parameterized(eqx.Module):
+    """A module whose `hyperparameter` fields take numbers, arrays, `fixed` and `param`."""
+
+    marks: tuple[tuple[str, Mark], ...] = eqx.field(static=True, default=(), kw_only=True)
+
+    def __check_init__(self) -> None:
+        # Unlike `__post_init__`, this also runs after a subclass's own constructor.
+        marks = dict(self.marks)
+        for field in dataclasses.fields(self):
+            given = getattr(self, field.name)
+            if "role" in field.metadata and not isinstance(given, Parameterized):
+                value, marks[field.name] = settle(given, field.metadata["role"], field.name)
+                object.__setattr__(self, field.name, value)
+        object.__setattr__(self, "marks", tuple(marks.items()))
+
+    def __repr__(self) -> str:
+        marks, parts = dict(self.marks), []
+        for field in dataclasses.fields(self)[1:]:
+            text = show(getattr(self, field.name))
+            if marks.get(field.name, Mark()).fixed:
+                text = f"fixed({text})"
+            parts.append(f"{field.name}={text}")
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+
+class Slot(NamedTuple):
+    """One leaf of a model, with its dotted name and the module that owns it."""
+
+    name: str
+    value: Array
+    mark: Mark
+    owner: Any
+
+
+def slots(model: Any) -> list[Slot]:
+    """Every leaf of a model, in pytree order. Unmarked floats, such as weights, are free reals."""
+    found = []
+    for path, leaf in jax.tree.leaves_with_path(model):
+        node, owner, depth = model, None, 0
+        for at, key in enumerate(path):
+            if isinstance(node, Parameterized):
+                owner, depth = node, at
+            label = getattr(key, "name", getattr(key, "key", getattr(key, "idx", None)))
+            is_item = isinstance(node, dict | list | tuple) and not hasattr(key, "name")
+            node = node[label] if is_item else getattr(node, str(label), None)
+        mark = Mark(fixed=not jnp.issubdtype(jnp.result_type(leaf), jnp.floating))
+        if owner is not None and getattr(path[depth], "name", None) != "weights":
+            mark = dict(owner.marks).get(str(label), mark)
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        found.append(Slot(name.replace("function.parameters.", ""), leaf, mark, owner))
+    return found
+
+
+def all_set(model: M) -> M:
+    """The model with none of its values marked as unset."""
+
+    def visit(node: Any) -> Any:
+        if not isinstance(node, Parameterized):
+            return node
+        marks = tuple((name, dataclasses.replace(m, unset=False)) for name, m in node.marks)
+        children = jax.tree.map(visit, node, is_leaf=lambda x: x is not node and is_module(x))
+        return evolve(children, marks=marks)
+
+    def is_module(node: Any) -> bool:
+        return isinstance(node, Parameterized)
+
+    return jax.tree.map(visit, model, is_leaf=is_module)
+
+
+class Function(Parameterized):
+    """A user's function or Equinox module, with named hyperparameters, as a pytree of arrays.
+
+    Attributes:
+        weights: The arrays inside the callable, in its own structure.
+        parameters: The hyperparameters that it takes by keyword.
+    """
+
+    weights: Any
+    parameters: dict[str, Array]
+    skeleton: tuple = eqx.field(static=True)
+
+    def __init__(self, function: Callable, parameters: dict[str, Any], *, positive: bool = False):
+        """With `positive`, a hyperparameter stays positive unless its start or bounds are not."""
+        if not callable(function):
+            raise TypeError(f"Expected a function, but got {function!r}.")
+        self.weights, rest = eqx.partition(function, eqx.is_array)
+        leaves, structure = jax.tree.flatten(rest)
+        self.skeleton = (tuple(leaves), structure)
+        self.parameters, marks = {}, []
+        for name, given in sorted(parameters.items()):
+            value, mark = settle(given, "real", name)
+            signed = mark.bounds is not None and np.any(np.less(mark.bounds[0], 0))
+            if positive and not signed and (mark.unset or is_traced(value) or np.min(value) > 0):
+                value, mark = settle(given, "positive", name)
+            self.parameters[name] = value
+            marks.append((name, mark))
+        self.marks = tuple(marks)
+
+    @property
+    def callable(self) -> Callable:
+        """The function or module, with its current weights."""
+        leaves, structure = self.skeleton
+        return eqx.combine(self.weights, jax.tree.unflatten(structure, leaves))
+
+    def __call__(self, *points: Array) -> Array:
+        # Products in users' code get the precision that ours have.
+        with jax.default_matmul_precision("highest"):
+            return jnp.asarray(self.callable(*points, **self.parameters), points[0].dtype)
+
+    def __repr__(self) -> str:
+        name = getattr(self.callable, "__name__", type(self.callable).__name__)
+        return ", ".join([name, *(f"{k}={show(v)}" for k, v in self.parameters.items())])

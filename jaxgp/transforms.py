@@ -1,0 +1,91 @@
+"""Hyperparameters on the real line, for any optimiser or sampler."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgp.parameters import Mark, slots
+
+
+def _interval(mark: Mark) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The ends of a value's range, with 0 for an open end, and whether each end is closed."""
+    low, high = map(np.asarray, mark.bounds or (-np.inf, np.inf))
+    low = np.maximum(low, 0) if mark.positive else low
+    has_low, has_high = np.isfinite(low), np.isfinite(high)
+    return np.where(has_low, low, 0), np.where(has_high, high, 0), has_low, has_high
+
+
+def _to_natural(free: Array, mark: Mark) -> Array:
+    if mark.bounds is None:
+        return jnp.exp(free) if mark.positive else free
+    low, high, has_low, has_high = _interval(mark)
+    gap = jnp.exp(jnp.where(has_low ^ has_high, free, 0))
+    between = low + (high - low) * jax.nn.sigmoid(free)
+    value = jnp.select([has_low & has_high, has_low, has_high], [between, low + gap, high - gap], free)
+    return value.astype(free.dtype)
+
+
+def _to_free(value: Array, mark: Mark) -> Array:
+    if mark.bounds is None:
+        return jnp.log(value) if mark.positive else value
+    low, high, has_low, has_high = _interval(mark)
+    # A value on its bound would be at infinity, where no gradient could bring it back.
+    least = jnp.finfo(value.dtype).eps * jnp.where(value == 0, 1, jnp.abs(value))
+    above = jnp.where(has_low, jnp.log(jnp.maximum(value - low, least)), 0)
+    below = jnp.where(has_high, jnp.log(jnp.maximum(high - value, least)), 0)
+    free = jnp.where(has_low, above - below, jnp.where(has_high, below, value))
+    return free.astype(value.dtype)
+
+
+class Builder(eqx.Module):
+    """The way back from `unconstrain`'s free values to a model. It is a pytree."""
+
+    template: Any
+
+    def __call__(self, free: dict[str, Array]) -> Any:
+        """The model with these free values."""
+        found = slots(self.template)
+        names = [slot.name for slot in found if not slot.mark.fixed]
+        if not isinstance(free, dict) or set(free) != set(names):
+            given = list(free) if isinstance(free, dict) else type(free).__name__
+            raise ValueError(f"build needs a dict with the keys {names}, but got {given}.")
+        leaves = [
+            value if mark.fixed else _to_natural(jnp.asarray(free[name]), mark)
+            for name, value, mark, _ in found
+        ]
+        return jax.tree.unflatten(jax.tree.structure(self.template), leaves)
+
+    def log_jacobian(self, free: dict[str, Array]) -> Array:
+        """log |∂ natural / ∂ free|, which turns a density of natural values into one of `free`."""
+        marks = {slot.name: slot.mark for slot in slots(self.template)}
+        slopes = jax.grad(lambda f: sum(jnp.sum(_to_natural(f[k], marks[k])) for k in f))(free)
+        return jnp.asarray(sum(jnp.sum(jnp.log(jnp.abs(slope))) for slope in slopes.values()))
+
+
+def unconstrain(gp: Any) -> tuple[dict[str, Array], Builder]:
+    """Splits a model into its tunable values on the real line, and the function back.
+
+    Positive values go through the logarithm, and bounded ones through the logit. Fixed values are
+    not in the dict.
+
+    >>> free, build = jaxgp.unconstrain(jaxgp.GP(kernels.RBF(lengthscale=3.0)))
+    >>> list(free)
+    ['kernel.lengthscale', 'kernel.variance', 'noise_variance', 'mean']
+    >>> build(free).kernel
+    RBF(lengthscale=3, variance=1)
+    """
+    free = {
+        name: _to_free(jnp.asarray(value), mark)
+        for name, value, mark, _ in slots(gp)
+        if not mark.fixed
+    }
+    return free, Builder(gp)
+
+
+def log_prior(gp: Any) -> Array | float:
+    """The sum of the log priors given with `param`, at the natural values."""
+    return sum(jnp.sum(mark.prior(value)) for _, value, mark, _ in slots(gp) if mark.prior)
