@@ -40,10 +40,10 @@ def prepare(gp: GP, X: Any, y: Any, y_var: Any, mask: Any) -> Data:
     return data
 
 
-def require_success(gp: GP, evidence: Array, state: Any = None) -> None:
+def require_success(gp: GP, evidence: Array) -> None:
     """Raises in a bare call where a traced one is left with NaN."""
     if not is_traced(evidence) and math.isnan(np.asarray(evidence)):
-        raise ValueError(gp.solver.failure(state))
+        raise ValueError(gp.solver.failure())
 
 
 @jax.jit

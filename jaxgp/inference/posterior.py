@@ -12,6 +12,7 @@ from jaxtyping import ArrayLike, Float
 
 from jaxgp import arrays
 from jaxgp.data import Data, beside, bucket, in_order, locate, observe
+from jaxgp.inference import paths
 from jaxgp.inference.evidence import pose, prepare, require_success
 from jaxgp.kernels.base import terms
 from jaxgp.model import GP, count
@@ -102,6 +103,14 @@ class Posterior(eqx.Module):
         """Joint draws of the latent function, in O(m³) with the default solver."""
         return _sample(self, key, self._locate(X), count(num))
 
+    def sample_paths(self, key: Array, num: int = 1) -> "Paths":
+        """Draws of the latent function that can be evaluated anywhere, and differentiated.
+
+        Each is a random-feature draw from the prior, moved onto the data by the exact update. The
+        result maps `(m, d)` points to `(num, m)` values, in time linear in m.
+        """
+        return Paths(self, key, _path_updates(self, key, count(num)), count(num))
+
     def components(self, X: ArrayLike | None = None) -> dict[str, Prediction]:
         """The prediction of each term of a sum kernel, and of the prior mean.
 
@@ -149,9 +158,21 @@ class Posterior(eqx.Module):
             raise ValueError(f"{len(new.X)} more rows cannot fit in a capacity of {capacity}.")
         self.gp.solver.check(capacity, new.X.dtype)
         data, state, used = _update(self, new, capacity)
-        require_success(self.gp, state.evidence, state)
+        require_success(self.gp, state.evidence)
         is_full = self.used is None and arrays.is_traced(self, new)
         return Posterior(self.gp, data, state, None if is_full else used, self.columns)
+
+
+class Paths(eqx.Module):
+    """Sample paths of a posterior: a pytree, and a function from X to `(num, m)`."""
+
+    posterior: Posterior
+    key: Array
+    updates: State
+    num: int = eqx.field(static=True)
+
+    def __call__(self, X: ArrayLike) -> Float[Array, "num m"]:
+        return _evaluate_paths(self, self.posterior._locate(X))
 
 
 def _shaped(values: Array) -> Array:
@@ -196,6 +217,19 @@ def _predict(posterior: Posterior, X: Array, full_cov: bool, include_noise: bool
 def _sample(posterior: Posterior, key: Array, X: Array, num: int) -> Array:
     _, problem = pose(posterior.gp, posterior.data)
     return _shaped(posterior.state.sample(problem, key, X, num) + _prior_mean(posterior, X))
+
+
+@partial(jax.jit, static_argnums=2)
+def _path_updates(posterior: Posterior, key: Array, num: int) -> State:
+    solver, problem = pose(posterior.gp, posterior.data)
+    return paths.updates(solver, problem, posterior.state, key, num)
+
+
+@jax.jit
+def _evaluate_paths(drawn: Paths, X: Array) -> Array:
+    _, problem = pose(drawn.posterior.gp, drawn.posterior.data)
+    values = paths.evaluate(problem, drawn.updates, drawn.key, drawn.num, X)
+    return _shaped(values + _prior_mean(drawn.posterior, X))
 
 
 @jax.jit
@@ -279,5 +313,5 @@ def posterior(
         gp.solver.check(capacity, data.X.dtype)
         data = data.padded(capacity)
     result = condition(gp, beside(data, X, y), used, arrays.column_names(X))
-    require_success(gp, result.state.evidence, result.state)
+    require_success(gp, result.state.evidence)
     return result

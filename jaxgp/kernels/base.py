@@ -13,6 +13,7 @@ from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxgp import arrays
+from jaxgp.linalg.modes import Modes
 from jaxgp.parameters import Parameterized, evolve, hyperparameter
 
 
@@ -41,6 +42,24 @@ class Kernel(Parameterized):
     def square(self, X: Float[Array, "n d"]) -> Float[Array, "n n"]:
         """The covariance of one set of observations."""
         return jnp.where(jnp.eye(len(X), dtype=bool), self.diagonal(X), self.cross(X, X))
+
+    def white(self, X: Float[Array, "n d"]) -> Float[Array, " n"]:
+        """The part of each variance that no other observation shares."""
+        own = jax.vmap(lambda x: self.cross(x[None], x[None])[0, 0])(X)
+        return jnp.maximum(self.diagonal(X) - own, 0)
+
+    def random_features(self, key: Array, X: Array, count: int) -> Float[Array, "n count"]:
+        """Independent random functions φ with E[φ(x)] = 0 and E[φ(x) φ(z)] = `cross`."""
+        raise TypeError(
+            f"{self!r} has no random features, which sample_paths needs. Use sample instead."
+        )
+
+    def modes(self, lag: Float[Array, " lanes"], harmonics: int) -> list[Modes]:
+        """The kernel of one column as a linear state-space model, over steps of `lag`."""
+        raise TypeError(
+            f"StateSpace cannot use {self!r}. It takes Matern12, Matern32, Matern52, SHO, Cosine, "
+            "Periodic, Constant, White, and their sums and products. Use those, or solvers.Dense()."
+        )
 
     @property
     def shiftable(self) -> bool:
@@ -154,6 +173,16 @@ class Stationary(Kernel):
         return jnp.full(len(X), scalar(self.variance, "variance"))
 
     @property
+    def deviation(self) -> Array:
+        """The square root of the variance."""
+        return jnp.sqrt(scalar(self.variance, "variance"))
+
+    def wave(self, key: Array, angle: Array, weight: Array | float = 1.0) -> Array:
+        """Random features from the angles ω · x and the importance weight of each frequency."""
+        phase = jax.random.uniform(key, angle.shape[1:], angle.dtype, 0, 2 * jnp.pi)
+        return self.deviation * jnp.sqrt(2 * weight / jnp.mean(weight)) * jnp.cos(angle + phase)
+
+    @property
     def shiftable(self) -> bool:
         return True
 
@@ -162,6 +191,12 @@ class Constant(Stationary):
     """k(x, z) = variance. A number in a sum or a product of kernels becomes one of these."""
 
     variance: Array = hyperparameter("variance")
+
+    def random_features(self, key: Array, X: Array, count: int) -> Array:
+        return self.wave(key, jnp.zeros((1, count), X.dtype)) + jnp.zeros_like(X[:, :1])
+
+    def modes(self, lag: Array, harmonics: int) -> list[Modes]:
+        return [Modes(0 * lag[None, None, None], self.deviation[None, None])]
 
 
 class Combination(Kernel):
@@ -182,6 +217,10 @@ class Combination(Kernel):
     def diagonal(self, X: Array) -> Array:
         return self._fold(lambda part: part.diagonal(X))
 
+    def random_features(self, key: Array, X: Array, count: int) -> Array:
+        keys = iter(jax.random.split(key, len(self.parts)))
+        return self._fold(lambda part: part.random_features(next(keys), X, count))
+
     @property
     def shiftable(self) -> bool:
         return all(part.shiftable for part in self.parts)
@@ -195,6 +234,9 @@ class Sum(Combination):
 
     operation: ClassVar = operator.add
 
+    def modes(self, lag: Array, harmonics: int) -> list[Modes]:
+        return [group for part in self.parts for group in part.modes(lag, harmonics)]
+
     def __repr__(self) -> str:
         return " + ".join(map(repr, self.parts))
 
@@ -203,6 +245,12 @@ class Product(Combination):
     """k₁ · k₂ · ..., with the factors in `parts`."""
 
     operation: ClassVar = operator.mul
+
+    def modes(self, lag: Array, harmonics: int) -> list[Modes]:
+        return functools.reduce(
+            lambda left, right: [a.times(b) for a in left for b in right],
+            (part.modes(lag, harmonics) for part in self.parts),
+        )
 
     def __repr__(self) -> str:
         return " * ".join(f"({p!r})" if isinstance(p, Sum) else repr(p) for p in self.parts)
@@ -236,6 +284,9 @@ class Mapped(Kernel):
     def diagonal(self, X: Array) -> Array:
         return self.kernel.diagonal(self.transform(X))
 
+    def random_features(self, key: Array, X: Array, count: int) -> Array:
+        return self.kernel.random_features(key, self.transform(X), count)
+
 
 class On(Mapped):
     """A kernel on chosen columns. Made by `Kernel.on`."""
@@ -253,6 +304,9 @@ class On(Mapped):
 
     def transform(self, X: Array) -> Array:
         return X[:, np.array(self.positions(X.shape[1]))]
+
+    def modes(self, lag: Array, harmonics: int) -> list[Modes]:
+        return self.kernel.modes(self.transform(lag[:, None])[:, 0], harmonics)
 
     @property
     def shiftable(self) -> bool:

@@ -1,14 +1,17 @@
 """Kernels with a period."""
 
+import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxgp.arrays import as_real
 from jaxgp.kernels.base import Kernel, Stationary, Sum, per_column, scalar
 from jaxgp.kernels.radial import RBF
-from jaxgp.linalg.distances import squared_distances
+from jaxgp.linalg.modes import Modes
 from jaxgp.parameters import Mark, Marked, fixed, hyperparameter
 
 
@@ -31,13 +34,37 @@ class Periodic(Stationary):
     variance: Array = hyperparameter("variance")
     period: Array = hyperparameter("period", per_column=True)
 
-    def correlation(self, X: Array, Z: Array) -> Array:
-        def on_circle(points: Array) -> Array:
-            angle = phases(points, self.period)
-            return jnp.hstack([jnp.cos(angle), jnp.sin(angle)])
+    def _on_circles(self, *sets: Array) -> tuple:
+        """The RBF that this kernel is once each column is wrapped round a circle, and the points."""
+        lengthscale = jnp.tile(per_column(self.lengthscale, sets[0], "lengthscale"), 2)
+        angles = [phases(points, self.period) for points in sets]
+        rbf = RBF(lengthscale, self.variance)
+        return rbf, *(jnp.hstack([jnp.cos(angle), jnp.sin(angle)]) for angle in angles)
 
-        lengthscale = jnp.tile(per_column(self.lengthscale, X, "lengthscale"), 2)
-        return jnp.exp(-0.5 * squared_distances(on_circle(X), on_circle(Z), lengthscale))
+    def correlation(self, X: Array, Z: Array) -> Array:
+        return RBF.correlation(*self._on_circles(X, Z))
+
+    def random_features(self, key: Array, X: Array, count: int) -> Array:
+        rbf, points = self._on_circles(X)
+        return rbf.random_features(key, points, count)
+
+    def modes(self, lag: Array, harmonics: int) -> list[Modes]:
+        # The jth harmonic has the share 2 exp(-z) Iⱼ(z) of the variance, where z = 1/lengthscale².
+        z = per_column(self.lengthscale, lag[:, None], "lengthscale") ** -2
+        j, k = np.arange(harmonics + 1, dtype=lag.dtype)[:, None], np.arange(harmonics**2 // 16 + 24)
+        log_factorial = np.vectorize(lambda n: math.lgamma(n + 1))
+        factors = (np.log(2) * (j > 0) - log_factorial(k) - log_factorial(k + j)).astype(lag.dtype)
+        powers = (2 * k + j).astype(lag.dtype)
+        log_share = jax.nn.logsumexp(powers * jnp.log(z / 2) + factors, axis=1) - z
+        angle = j * phases(lag[:, None], self.period)[:, 0]
+        return [_rotations(angle, self.deviation * jnp.exp(log_share / 2))]
+
+
+def _rotations(angle: Array, deviation: Array) -> Modes:
+    """Undamped waves: a pair of states for each row of `angle`."""
+    sine, cosine_less_one = jnp.sin(angle), -2 * jnp.sin(angle / 2) ** 2
+    rows = [jnp.stack([cosine_less_one, -sine], 1), jnp.stack([sine, cosine_less_one], 1)]
+    return Modes(jnp.stack(rows, 1), jnp.stack([deviation, 0 * deviation], 1))
 
 
 class Cosine(Stationary):
@@ -50,21 +77,30 @@ class Cosine(Stationary):
         a, b = (phases(points, self.period).sum(axis=1) for points in (X, Z))
         return jnp.cos(a)[:, None] * jnp.cos(b) + jnp.sin(a)[:, None] * jnp.sin(b)
 
+    def random_features(self, key: Array, X: Array, count: int) -> Array:
+        return self.wave(key, jnp.tile(phases(X, self.period).sum(1, keepdims=True), count))
 
-def damped_waves(damping: Array, frequency: Array, lag: Array) -> tuple[Array, Array]:
-    """exp(-aτ) cosh(ητ) and exp(-aτ) sinh(ητ) / η, where η² = a² - ω² may have either sign."""
-    gap = (damping - frequency) * (damping + frequency)
+    def modes(self, lag: Array, harmonics: int) -> list[Modes]:
+        return [_rotations(phases(lag[:, None], self.period).T, self.deviation[None])]
+
+
+def _damped_waves(damping: Array, lag: Array) -> tuple[Array, Array]:
+    """exp(-aτ) cosh(ητ) - 1 and exp(-aτ) sinh(ητ) / η, where η² = a² - 1 may have either sign."""
+    gap = (damping - 1) * (damping + 1)
     t = gap * lag**2
     near = jnp.abs(t) < 0.01
-    # Near critical damping both closed forms are 0/0, and their common series takes over.
+    # Near critical damping the closed forms are 0/0, and their common series takes over.
     t, root = jnp.where(near, t, 0), jnp.sqrt(jnp.where(gap == 0, 1, jnp.abs(gap)))
-    even = 1 + t / 2 * (1 + t / 12 * (1 + t / 30 * (1 + t / 56)))
+    even = t / 2 * (1 + t / 12 * (1 + t / 30 * (1 + t / 56)))
     odd = lag * (1 + t / 6 * (1 + t / 20 * (1 + t / 42 * (1 + t / 72))))
-    decay = jnp.exp(-damping * lag)
-    slow, fast = jnp.exp(-(frequency**2) / (damping + root) * lag), jnp.exp(-(damping + root) * lag)
-    cosh = jnp.where(gap > 0, (slow + fast) / 2, decay * jnp.cos(root * lag))
-    sinh = jnp.where(gap > 0, (slow - fast) / 2, decay * jnp.sin(root * lag)) / root
-    return jnp.where(near, decay * even, cosh), jnp.where(near, decay * odd, sinh)
+    even = jnp.where(near, even, -2 * jnp.sin(root * lag / 2) ** 2)
+    odd = jnp.where(near, odd, jnp.sin(root * lag) / root)
+    decay, creeps = jnp.exp(-damping * lag), (gap > 0) & ~near
+    slow, fast = jnp.expm1(-lag / (damping + root)), jnp.expm1(-lag * (damping + root))
+    return (
+        jnp.where(creeps, (slow + fast) / 2, jnp.expm1(-damping * lag) + decay * even),
+        jnp.where(creeps, (slow - fast) / (2 * root), decay * odd),
+    )
 
 
 class SHO(Stationary):
@@ -79,20 +115,33 @@ class SHO(Stationary):
     quality: Array = hyperparameter("shape")
     variance: Array = hyperparameter("variance")
 
-    def _damping(self) -> Array:
-        """a / ω."""
-        return 0.5 / scalar(self.quality, "quality")
-
-    def _angle(self, lag: Array) -> Array:
-        """ωτ."""
-        return 2 * jnp.pi * lag / scalar(self.period, "period")
-
-    def correlation(self, X: Array, Z: Array) -> Array:
+    def _scaled(self, X: Array) -> tuple[Array, Array]:
+        """a / ω, and ωx."""
         if X.shape[1] != 1:
             raise ValueError(f"SHO takes one column, but got {X.shape[1]}. Use SHO().on(column).")
-        damping = self._damping()
-        cosh, sinh = damped_waves(damping, jnp.ones_like(damping), self._angle(jnp.abs(X - Z.T)))
-        return cosh + damping * sinh
+        return 0.5 / scalar(self.quality, "quality"), 2 * jnp.pi * X / scalar(self.period, "period")
+
+    def correlation(self, X: Array, Z: Array) -> Array:
+        damping, lag = self._scaled(jnp.abs(X[:, None] - Z).reshape(-1, X.shape[1]))
+        even, odd = _damped_waves(damping, lag)
+        return (1 + even + damping * odd).reshape(len(X), len(Z))
+
+    def random_features(self, key: Array, X: Array, count: int) -> Array:
+        # Frequencies come from two Cauchy distributions: one on the resonance and one about 0.
+        (damping, angle), keys = self._scaled(X), jax.random.split(key)
+        widths = jnp.minimum(damping, 1), jnp.minimum(0.5 / damping, 1)
+        cauchy = jax.random.cauchy(keys[0], (count,), X.dtype)
+        w = jnp.where(jnp.arange(count) % 2, 1 + widths[0] * cauchy, widths[1] * cauchy)
+        peaks = ((1, widths[0]), (-1, widths[0]), (0, widths[1]), (0, widths[1]))
+        proposal = sum(width / (width**2 + (w - centre) ** 2) for centre, width in peaks)
+        spectrum = 1 / ((1 - w**2) ** 2 + (2 * damping * w) ** 2)
+        return self.wave(keys[1], angle * w, spectrum / proposal)
+
+    def modes(self, lag: Array, harmonics: int) -> list[Modes]:
+        damping, angle = self._scaled(lag[:, None])
+        even, odd = _damped_waves(damping, angle[:, 0])
+        change = jnp.array([[even + damping * odd, odd], [-odd, even - damping * odd]])
+        return [Modes(change[None], self.deviation * np.eye(1, 2, dtype=lag.dtype))]
 
 
 def SpectralMixture(

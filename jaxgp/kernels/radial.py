@@ -1,16 +1,20 @@
 """Kernels of the scaled Euclidean distance r, where r² = Σₖ ((xₖ - zₖ) / lengthscaleₖ)²."""
 
 import abc
+import math
 from functools import partial
 from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxgp.kernels.base import Stationary, per_column, scalar
 from jaxgp.linalg.distances import squared_distances
+from jaxgp.linalg.modes import Modes
+from jaxgp.linalg.primitives import matmul
 from jaxgp.parameters import hyperparameter
 
 
@@ -27,6 +31,29 @@ class Radial(Stationary):
     def correlation(self, X: Array, Z: Array) -> Array:
         return self.profile(squared_distances(X, Z, per_column(self.lengthscale, X, "lengthscale")))
 
+    def mixture(self, uniform: Array) -> tuple[Array, Array] | None:
+        """The profile as a mixture of RBFs: weighted draws of their inverse lengthscales."""
+        return None
+
+    def random_features(self, key: Array, X: Array, count: int) -> Array:
+        keys, width = jax.random.split(key, 3), X.shape[1]
+        mixture = self.mixture(1 - jax.random.uniform(keys[0], (count,), X.dtype))
+        if mixture is None:
+            return super().random_features(key, X, count)
+        # High frequencies are rare, yet they are what the data leaves uncertain: draw extra.
+        normal, extra = jax.random.normal(keys[1], (width, count), X.dtype), 3 / width
+        weight = mixture[1] * jnp.exp(-0.5 * extra * jnp.sum(normal**2, axis=0))
+        scaled = X / per_column(self.lengthscale, X, "lengthscale")
+        angle = matmul(scaled, normal * mixture[0] * math.sqrt(1 + extra))
+        return self.wave(keys[2], angle, weight)
+
+
+def _gamma(uniform: Array, shape: Array | float) -> tuple[Array, Array]:
+    """Weighted draws from the gamma distribution of mean 1, with extra ones near 0."""
+    root = jnp.sqrt(shape)
+    log_draw = jnp.log(1 + 6 / root + 8 / shape) + jnp.maximum(3 / shape, 4 / root) * jnp.log(uniform)
+    return jnp.exp(log_draw), jnp.exp(shape * (1 + log_draw - jnp.exp(log_draw))) / uniform
+
 
 class RBF(Radial):
     """The squared exponential: variance · exp(-r²/2).
@@ -38,6 +65,9 @@ class RBF(Radial):
     def profile(self, squared: Array) -> Array:
         return jnp.exp(-0.5 * squared)
 
+    def mixture(self, uniform: Array) -> tuple[Array, Array]:
+        return jnp.ones_like(uniform), jnp.ones_like(uniform)
+
 
 class RationalQuadratic(Radial):
     """A mixture of RBFs of many lengthscales: variance · (1 + r² / (2 alpha))^-alpha."""
@@ -47,6 +77,10 @@ class RationalQuadratic(Radial):
     def profile(self, squared: Array) -> Array:
         alpha = scalar(self.alpha, "alpha")
         return jnp.exp(-alpha * jnp.log1p(squared * (0.5 / alpha)))
+
+    def mixture(self, uniform: Array) -> tuple[Array, Array]:
+        precision, weight = _gamma(uniform, scalar(self.alpha, "alpha"))
+        return jnp.sqrt(precision), weight
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -76,6 +110,20 @@ class Matern(Radial):
 
     def profile(self, squared: Array) -> Array:
         return _matern(self.order, (2 * self.order + 1) * squared)
+
+    def mixture(self, uniform: Array) -> tuple[Array, Array]:
+        squared_length, weight = _gamma(uniform, self.order + 0.5)
+        return jax.lax.rsqrt(squared_length + jnp.finfo(uniform.dtype).eps ** 2), weight
+
+    def modes(self, lag: Array, harmonics: int) -> list[Modes]:
+        # The states are white noise filtered by the Laguerre functions, which are orthonormal.
+        size = self.order + 1
+        t = math.sqrt(2 * size - 1) * lag / per_column(self.lengthscale, lag[:, None], "lengthscale")
+        N = -2 * np.tri(size, k=-1, dtype=lag.dtype)
+        series = N[..., None] * t + (N @ N / 2)[..., None] * t**2
+        change = np.eye(size, dtype=lag.dtype)[..., None] * jnp.expm1(-t) + jnp.exp(-t) * series
+        signs = np.array([(-1) ** k * math.comb(self.order, k) for k in range(size)], lag.dtype)
+        return [Modes(change[None], self.deviation * signs[None] / np.linalg.norm(signs))]
 
 
 class Matern12(Matern):

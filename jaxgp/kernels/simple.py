@@ -1,11 +1,13 @@
 """White noise and the dot-product kernels."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxgp.kernels.base import Kernel, Stationary, per_column, scalar
-from jaxgp.linalg.primitives import inner
+from jaxgp.linalg.modes import Modes
+from jaxgp.linalg.primitives import inner, matmul
 from jaxgp.parameters import evolve, hyperparameter
 
 
@@ -23,6 +25,12 @@ class White(Stationary):
     def correlation(self, X: Array, Z: Array) -> Array:
         return jnp.zeros((len(X), len(Z)), X.dtype)
 
+    def random_features(self, key: Array, X: Array, count: int) -> Array:
+        return jnp.zeros((len(X), count), X.dtype)
+
+    def modes(self, lag: Array, harmonics: int) -> list[Modes]:
+        return []
+
 
 class DotProduct(Kernel):
     """A function of Σₖ varianceₖ (xₖ - centerₖ)(zₖ - centerₖ)."""
@@ -39,6 +47,12 @@ class DotProduct(Kernel):
         variance = per_column(self.variance, X, "variance")
         return self.profile(inner((X - center) * variance, Z - center))
 
+    def _planes(self, key: Array, X: Array, count: int) -> Array:
+        """Random features of the product itself."""
+        slopes = jnp.sqrt(per_column(self.variance, X, "variance"))
+        signs = jax.random.rademacher(key, (X.shape[1], count), X.dtype)
+        return matmul((X - per_column(self.center, X, "center")) * slopes, signs)
+
     @property
     def shiftable(self) -> bool:
         return True
@@ -52,6 +66,9 @@ class Linear(DotProduct):
 
     variance: Array = hyperparameter("slope_variance", per_column=True)
     center: Array = hyperparameter("center", per_column=True)
+
+    def random_features(self, key: Array, X: Array, count: int) -> Array:
+        return self._planes(key, X, count)
 
 
 class Polynomial(DotProduct):
@@ -68,3 +85,9 @@ class Polynomial(DotProduct):
 
     def profile(self, product: Array) -> Array:
         return (scalar(self.offset, "offset") + product) ** int(self.degree)
+
+    def random_features(self, key: Array, X: Array, count: int) -> Array:
+        keys, shape = jax.random.split(key), (int(self.degree), count)
+        levels = jnp.sqrt(scalar(self.offset, "offset")) * jax.random.rademacher(keys[0], shape, X.dtype)
+        planes = self._planes(keys[1], X, levels.size).reshape(len(X), *shape)
+        return jnp.prod(levels + planes, axis=1)

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxgp.linalg.primitives import inner
 
 
-def _direct(X: Array, Z: Array, rate: Array) -> Array:
+def _direct(X: Array, Z: Array, rate: Array, unroll: int = 1) -> Array:
     """Subtracts before scaling, so that close points far from the origin keep their digits."""
 
     @jax.checkpoint
@@ -16,8 +16,6 @@ def _direct(X: Array, Z: Array, rate: Array) -> Array:
         x, z, scale = column
         return total + ((x[:, None] - z) * scale) ** 2, None
 
-    # Unrolled whole, the sum would be fused into the kernel's profile and not be vectorised.
-    unroll = min(max(X.shape[1] // 2, 1), 4)
     zeros = jnp.zeros((len(X), len(Z)), X.dtype)
     return lax.scan(add, zeros, (X.T, Z.T, rate), unroll=unroll)[0]
 
@@ -33,7 +31,10 @@ def _expanded(X: Array, Z: Array, rate: Array) -> Array:
     return inner(jnp.hstack(left), jnp.hstack([jnp.ones_like(Z[:, :1]), Z, Z**2]))
 
 
-_distances = eqx.filter_custom_jvp(_direct)
+@eqx.filter_custom_jvp
+def _distances(X: Array, Z: Array, rate: Array) -> Array:
+    # Unrolled whole, the sum would be fused into the kernel's profile and not be vectorised.
+    return _direct(X, Z, rate, unroll=min(X.shape[1] // 2, 8))
 
 
 @_distances.def_jvp

@@ -100,10 +100,8 @@ def _reference(args: tuple[Symmetric, Array]) -> Array:
     return from_factor(cholesky(args[0])[0], args[1], args[0].live())
 
 
-def log_density_and_gradient(
-    matrix: Symmetric, R: Array, cut: Tiling
-) -> tuple[Array, tuple[Symmetric, Array], Swept]:
-    """The log density, its gradient, and the inverse that gave them.
+def _swept_gradient(matrix: Symmetric, R: Array, cut: Tiling) -> tuple[Array, tuple]:
+    """The log density and its gradient.
 
     With α = A⁻¹R, the derivative with respect to A is ½(ααᵀ - p A⁻¹). That is pulled back through
     the matrix's entries a tile at a time, while the tile is in cache.
@@ -112,8 +110,8 @@ def log_density_and_gradient(
     if cut.side == n and not isinstance(matrix, Explicit):
         # A single tile is still in cache when its gradient is known, so it is computed only once.
         explicit, back = eqx.filter_vjp(lambda m: m.explicit(), matrix)
-        value, (gradient, by_residual), swept = log_density_and_gradient(explicit, R, cut)
-        return value, (back(gradient)[0], by_residual), swept
+        value, (gradient, by_residual) = _swept_gradient(explicit, R, cut)
+        return value, (back(gradient)[0], by_residual)
     swept = sweep(matrix, R, cut, invert=True)
     alpha = swept.solution
     weights = alpha.reshape(-1, outputs)[:n]
@@ -125,7 +123,7 @@ def log_density_and_gradient(
         i, j, tile = item
         outer = alpha[i] * alpha[j].T if outputs == 1 else inner(alpha[i], alpha[j])
         cotangent = jnp.where(i == j, 0.5, 1) * (outer + outputs * tile)
-        part = pull_back(lambda m: m.off_diagonal(i, j, cut.side, n), cotangent)
+        part = pull_back(lambda m: m.off_diagonal(m.span(i, cut.side, n), m.span(j, cut.side, n)), cotangent)
         return jax.tree.map(operator.add, total, part), None
 
     on_diagonal = 0.5 * (jnp.sum(weights**2, axis=1) - outputs * inverse_diagonal(swept, n))
@@ -133,13 +131,13 @@ def log_density_and_gradient(
     gradient = lax.scan(add_tile, gradient, (*tile_coordinates(len(alpha)), swept.tiles))[0]
     value = normalise(swept.quadratic, swept.log_det, R, matrix.live())
     # A failed factorisation must not leave a plausible gradient behind.
-    return value, jax.tree.map(lambda g: g + 0 * swept.log_det, (gradient, -weights)), swept
+    return value, jax.tree.map(lambda g: g + 0 * swept.log_det, (gradient, -weights))
 
 
 def _value_and_gradient(args: tuple[Symmetric, Array]) -> tuple[Array, Any]:
     return per_platform(
-        lambda cut: log_density_and_gradient(*args, cut)[:2],
-        lambda plan: tiling(len(args[1]), plan),
+        lambda cut: _swept_gradient(*args, cut),
+        lambda plan: tiling(len(args[1]), plan, hot=True),
     )
 
 

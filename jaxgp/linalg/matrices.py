@@ -1,12 +1,21 @@
 """Symmetric matrices given by their blocks, so that none need be held whole."""
 
 import abc
+from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
 Index = Array | slice
+
+
+class Span(NamedTuple):
+    """Some rows: their numbers, the same held within the matrix, and which of them count."""
+
+    index: Array
+    inside: Index
+    counts: Array
 
 
 class Symmetric(eqx.Module):
@@ -33,24 +42,22 @@ class Symmetric(eqx.Module):
         diagonal, live = self.diagonal() + level * self.scale(), self.live()
         return diagonal if live is None else jnp.where(live, diagonal, 1)
 
-    def off_diagonal(self, i: Array | int, j: Array | int, side: int, n: int) -> Array:
-        """Tile (i, j), but 0 on the diagonal, past row `n`, and in rows that do not count."""
+    def span(self, tile: Array | int, side: int, n: int) -> Span:
+        """The rows of one tile of a matrix of `n` rows."""
+        index = tile * side + jnp.arange(side, dtype=jnp.int32)
+        inside, live = slice(None) if side == n else jnp.minimum(index, n - 1), self.live()
+        return Span(index, inside, (index < n) & (True if live is None else live[inside]))
 
-        def span(tile: Array | int) -> tuple[Array, Index, Array]:
-            index = tile * side + jnp.arange(side, dtype=jnp.int32)
-            inside = slice(None) if side == n else jnp.minimum(index, n - 1)
-            return index, inside, (index < n) & (True if live is None else live[inside])
-
-        live = self.live()
-        (a, rows, row_counts), (b, columns, column_counts) = span(i), span(j)
-        keep = (a[:, None] != b) & row_counts[:, None] & column_counts
-        return jnp.where(keep, self.block(rows, columns), 0)
+    def off_diagonal(self, rows: Span, columns: Span) -> Array:
+        """A block, but 0 on the diagonal and in rows and columns that do not count."""
+        keep = (rows.index[:, None] != columns.index) & rows.counts[:, None] & columns.counts
+        return jnp.where(keep, self.block(rows.inside, columns.inside), 0)
 
     def dense(self, level: Array) -> Array:
         """The whole matrix, with jitter."""
         pivots = self.pivots(level)
-        n = len(pivots)
-        return jnp.where(jnp.eye(n, dtype=bool), pivots, self.off_diagonal(0, 0, n, n))
+        whole = self.span(0, len(pivots), len(pivots))
+        return jnp.where(jnp.eye(len(pivots), dtype=bool), pivots, self.off_diagonal(whole, whole))
 
     def explicit(self) -> "Explicit":
         """The same matrix, computed."""

@@ -16,30 +16,55 @@ class Plan(NamedTuple):
     Attributes:
         whole: The largest matrix that is factorised in one piece.
         tile: The smallest and largest side of a tile of a larger one.
-        leaf: The largest block that goes to the platform's own Cholesky routine.
+        leaf: The side of the blocks that a tile's factor is inverted from.
+        eliminate: Whether those blocks are all that the platform's Cholesky routine is given.
+        unroll: The most tiles a side that are swept by straight-line code instead of loops.
         batch: The largest matrix for which a batched routine beats a loop.
         solve: The largest triangular system that is solved in one call.
         entries: How many kernel values are computed at a time when rows are streamed.
-        lanes: How many stretches of a time series are filtered side by side.
+        lanes: How many matrix entries are filtered side by side, over all stretches of a series.
+        lanes_per_root: The most stretches that a series of length n is cut into, over √n.
     """
 
     whole: int
     tile: tuple[int, int]
     leaf: int
+    eliminate: bool
+    unroll: int
     batch: int
     solve: int
     entries: int
     lanes: int
+    lanes_per_root: int
 
 
+_GPU = Plan(
+    whole=2048,
+    tile=(2048, 4608),
+    leaf=64,
+    eliminate=False,
+    unroll=8,  # cuBLAS then updates each tile in place, where a loop copies it in and out.
+    batch=512,
+    solve=2**31,
+    entries=2**26,
+    lanes=2**20,
+    lanes_per_root=32,
+)
 PLANS = {
-    # leaf: on larger blocks OpenBLAS wakes threads that spin against XLA's and halve its speed.
-    # batch: batched LAPACK calls can deadlock in JAX 0.10.
-    "cpu": Plan(192, (128, 512), leaf=32, batch=0, solve=2**31, entries=2**17, lanes=512),
-    # solve: the TPU compiler unrolls a triangular solve, so its size must be bounded.
-    "tpu": Plan(1024, (512, 1024), leaf=1024, batch=1024, solve=2048, entries=2**24, lanes=2**14),
-    "default": Plan(
-        2048, (1024, 4096), leaf=4096, batch=512, solve=2**31, entries=2**26, lanes=2**15
+    "default": _GPU,
+    # The TPU compiler unrolls factorisations and solves, so their size must be bounded.
+    "tpu": _GPU._replace(tile=(1024, 1024), unroll=0, solve=2048, entries=2**24),
+    "cpu": Plan(
+        whole=320,
+        tile=(128, 512),
+        leaf=32,
+        eliminate=True,  # On larger blocks OpenBLAS wakes threads that spin and halve XLA's speed.
+        unroll=0,
+        batch=0,  # Batched LAPACK calls can deadlock in JAX 0.10.
+        solve=2**31,
+        entries=2**17,
+        lanes=2**14,
+        lanes_per_root=2,
     ),
 }
 
@@ -64,20 +89,24 @@ def even_split(n: int, most: int) -> int:
 
 
 class Tiling(NamedTuple):
-    """The side of a matrix's tiles, and of the blocks within them that are factorised whole."""
+    """How one matrix is swept: the side of its tiles, and the choices of `Plan` that apply."""
 
     side: int
-    leaf: int
+    leaf: int = 0
+    eliminate: bool = False
+    unrolled: bool = False
 
 
-def tiling(n: int, plan: Plan) -> Tiling:
-    """Aims at eight tiles a side: fewer waste flops on the diagonal, and smaller ones run slowly."""
+def tiling(n: int, plan: Plan, *, hot: bool = False) -> Tiling:
+    """Aims at eight tiles a side: fewer waste flops on the diagonal, and smaller ones run slowly.
+
+    Only a `hot` sweep, which is expected to run many times, is worth the compile time of unrolling.
+    """
     if n <= plan.whole:
-        return Tiling(n, n)
+        return Tiling(n)
     smallest, largest = plan.tile
-    side = even_split(n, min(max(math.ceil(n / 8), smallest), largest))
-    if side <= plan.leaf:
-        return Tiling(side, side)
-    # The side must be a whole number of leaves: take the one that pads the matrix least.
-    sides = [plan.leaf * (round(side / plan.leaf) + step) for step in (0, 1, -1, 2)]
-    return Tiling(min(sides, key=lambda side: -n % side), plan.leaf)
+    leaves = math.ceil(even_split(n, min(max(math.ceil(n / 8), smallest), largest)) / plan.leaf)
+    # A side is a whole number of leaves. Of those nearby, take the one that pads the least.
+    sides = [plan.leaf * (leaves + step) for step in ((0, 1, -1) if plan.eliminate else (0,))]
+    side = min(filter(None, sides), key=lambda side: -n % side)
+    return Tiling(side, plan.leaf, plan.eliminate, hot and n <= side * plan.unroll)

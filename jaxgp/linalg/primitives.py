@@ -52,7 +52,7 @@ def native_cholesky(A: Array) -> Array:
     return lax.linalg.cholesky(A, symmetrize_input=False)
 
 
-def native_solve(U: Array, B: Array, *, transpose: bool) -> Array:
+def native_solve(U: Array, B: Array, *, transpose: bool = False) -> Array:
     """B U⁻¹, or B U⁻ᵀ, for upper triangular U. It has no derivative.
 
     Read column by column, as LAPACK does, these are solves from the left with the lower factor.

@@ -6,12 +6,15 @@ all in matrix products, with one loop body whatever n is. Updating only the tile
 Cholesky factorisation, in n³/3. Nothing here is differentiated; `gaussian` has the rules.
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxgp.linalg.blocks import invert_by_elimination, invert_by_halves, invert_by_solving
 from jaxgp.linalg.matrices import Symmetric
 from jaxgp.linalg.platforms import Tiling
 from jaxgp.linalg.primitives import chunks, inner, matmul, native_cholesky, native_solve
@@ -28,7 +31,7 @@ class Swept(NamedTuple):
         level: The jitter that was added, relative to the matrix's scale.
     """
 
-    tiles: Array
+    tiles: Any
     solution: Array
     quadratic: Array
     log_det: Array
@@ -41,45 +44,38 @@ def tile_coordinates(count: int) -> tuple[Array, Array]:
     return jnp.asarray(rows, jnp.int32), jnp.asarray(columns, jnp.int32)
 
 
-def _position(i: Array, j: Array, count: int) -> Array:
+def _position(i: Any, j: Any, count: int) -> Any:
     """Where tile (i, j), or its mirror image, is stored."""
-    row, column = jnp.maximum(i, j), jnp.minimum(i, j)
+    row, column = (i + j + abs(i - j)) // 2, (i + j - abs(i - j)) // 2
     return column * (2 * count - column - 1) // 2 + row
 
 
-def _put(stack: Array, item: Array, index: Array) -> Array:
+# An unrolled sweep keeps its tiles in a list and counts in Python; a rolled one keeps them in an
+# array and counts in the program. These four helpers let one piece of code be either.
+
+
+def _get(stack: Any, index: Any) -> Any:
+    if isinstance(index, int):
+        return stack[index]
+    return lax.dynamic_index_in_dim(jnp.asarray(stack), index, 0, False, allow_negative_indices=False)
+
+
+def _put(stack: Any, item: Array, index: Any) -> Any:
+    if isinstance(stack, list):
+        return [*stack[:index], item, *stack[index + 1 :]]
     return lax.dynamic_update_index_in_dim(stack, item, index, 0, allow_negative_indices=False)
 
 
-def _get(stack: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
+def _loop(start: Any, stop: int, body: Callable[[Any, Any], Any], stack: Any) -> Any:
+    if isinstance(stack, list):
+        return functools.reduce(lambda stack, i: body(i, stack), range(start, stop), stack)
+    return lax.fori_loop(start, stop, body, stack)
 
 
-def _factor_natively(A: Array) -> tuple[Array, Array]:
-    """L and L⁻ᵀ."""
-    L = native_cholesky(A)
-    return L, native_solve(L.T, jnp.eye(len(A), dtype=A.dtype), transpose=False)
-
-
-def _invert_factor(A: Array, leaf: int) -> Array:
-    """L⁻ᵀ from matrix products and small Cholesky factorisations alone, by elimination on rows."""
-    index = jnp.arange(len(A))
-    eye = np.eye(leaf, dtype=A.dtype)
-    # The factor of [[B, I], [I, cI]] holds the inverse of B's factor, for any c large enough.
-    frame = np.block([[0 * eye, eye], [eye, eye * (np.finfo(A.dtype).max / 4)]])
-
-    def eliminate(M: Array, start: Array) -> tuple[Array, None]:
-        rows = lax.dynamic_slice_in_dim(M, start, leaf, allow_negative_indices=False)
-        block = lax.dynamic_slice_in_dim(rows, start, leaf, 1, allow_negative_indices=False)
-        V = native_cholesky(frame + jnp.pad(block, (0, leaf)))[leaf:, :leaf]
-        own = (index >= start) & (index < start + leaf)
-        select = (index - start == jnp.arange(leaf)[:, None]).astype(A.dtype)
-        rows = matmul(V.T, jnp.where(own, select, rows))
-        multipliers = jnp.where(index >= start + leaf, rows, -select).T
-        cleared = own[:, None] | (own & (index >= start)[:, None])
-        return jnp.where(cleared, 0, M) - matmul(multipliers, rows), None
-
-    return jnp.tril(lax.scan(eliminate, A, jnp.arange(0, len(A), leaf))[0]).T
+def _where(condition: Any, yes: Callable[[], Array], no: Callable[[], Array]) -> Array:
+    if isinstance(condition, bool):
+        return yes() if condition else no()
+    return lax.cond(condition, yes, no)
 
 
 def _log_det(roots: Array, diagonal: Array) -> Array:
@@ -91,83 +87,98 @@ def _log_det(roots: Array, diagonal: Array) -> Array:
 def _sweep_whole(matrix: Symmetric, R: Array, level: Array, invert: bool) -> Swept:
     """The sweep of a matrix that is a single tile."""
     A, diagonal = matrix.dense(level), matrix.pivots(level)
+    tile = L = native_cholesky(A)
     if invert:
-        L, V = _factor_natively(A)
+        V = invert_by_solving(L.T)
         whitened = matmul(R.T, V)
         tile, R = -inner(V, V), inner(V, whitened)
     else:
-        tile = L = native_cholesky(A)
-        whitened = native_solve(L.T, R.T, transpose=False)
+        whitened = native_solve(L.T, R.T)
     log_det = _log_det(jnp.diagonal(L), diagonal)
     return Swept(tile[None], R[None], jnp.sum(whitened**2), log_det, level)
 
 
-def _sweep_pivot(k: Array, swept: Swept, diagonal: Array, leaf: int, invert: bool) -> Swept:
+def _factor_pivot(pivot: Array, diagonal: Array, cut: Tiling, invert: bool) -> tuple:
+    """L, L⁻ᵀ, and whether multiplying by that is as accurate as solving with L, which is slower."""
+
+    def is_benign(roots: Array) -> Array:
+        return jnp.all(roots**2 > jnp.finfo(pivot.dtype).eps ** 0.4 * diagonal)
+
+    def by_solving() -> tuple[Array, Array]:
+        L = native_cholesky(pivot)
+        return L, invert_by_solving(L.T)
+
+    if not cut.eliminate:
+        L = native_cholesky(pivot)
+        V, benign = invert_by_halves(L.T, cut.leaf), is_benign(jnp.diagonal(L))
+        return L, lax.cond(benign, lambda: V, lambda: invert_by_solving(L.T)), benign
+    V = invert_by_elimination(pivot, cut.leaf)
+    benign = is_benign(1 / jnp.diagonal(V))
+    # Of a benign L, inversion reads only the diagonal.
+    L = jnp.diag(1 / jnp.diagonal(V)) if invert else jnp.tril(matmul(pivot, V))
+    return *lax.cond(benign, lambda: (L, V), by_solving), benign
+
+
+def _sweep_pivot(k: Any, swept: Swept, diagonal: Array, cut: Tiling, invert: bool) -> Swept:
     """Eliminates pivot tile k."""
     tiles, R = swept.tiles, swept.solution
     count, side = diagonal.shape
-    rows, columns = tile_coordinates(count)
+    columns, rows = (index.tolist() for index in np.triu_indices(count))
     pivot = _get(tiles, _position(k, k, count))
+    L, V, benign = _factor_pivot(pivot, _get(diagonal, k), cut, invert)
 
-    def mild(roots: Array) -> Array:
-        return jnp.all(roots**2 > jnp.finfo(pivot.dtype).eps ** 0.4 * _get(diagonal, k))
+    def apart(*operands: Array) -> tuple[Array, ...]:
+        """Keeps XLA from merging products that share an operand, which it does by copying."""
+        return lax.optimization_barrier(operands) if cut.unrolled else operands
 
-    # Multiplying by L⁻ᵀ is faster than solving with L, and as accurate until the pivots get small.
-    if leaf < side:
-        V = _invert_factor(pivot, leaf)
-        benign = mild(1 / jnp.diagonal(V))
-        # Of a benign L, inversion reads only the diagonal.
-        L = jnp.diag(1 / jnp.diagonal(V)) if invert else jnp.tril(matmul(pivot, V))
-        L, V = lax.cond(benign, lambda: (L, V), lambda: _factor_natively(pivot))
-    else:
-        L, V = _factor_natively(pivot)
-        benign = mild(jnp.diagonal(L))
+    def divided(divide: Callable[[Array], Array]) -> tuple[Any, Array]:
+        def fill(step: Any, panel: Any) -> Any:
+            i = step + (step >= k)
+            tile = _get(tiles, _position(i, k, count))
+            return _put(panel, divide(_where(invert and i < k, lambda: tile.T, lambda: tile)), i)
 
-    def divide(B: Array) -> Array:
-        return lax.cond(
-            benign, lambda: matmul(B, V), lambda: native_solve(L.T, B, transpose=False)
-        )
+        panel = [None] * count if cut.unrolled else jnp.zeros((count, side, side), L.dtype)
+        panel = _loop(0 if invert else k, count - 1, fill, _put(panel, -V if invert else L, k))
+        return panel, divide(_get(R, k).T)
 
-    def fill_panel(step: Array, panel: Array) -> Array:
-        i = step + (step >= k)
-        tile = _get(tiles, _position(i, k, count))
-        if invert:
-            tile = lax.cond(i < k, jnp.transpose, lambda tile: tile, tile)
-        return _put(panel, divide(tile), i)
+    panel, whitened = lax.cond(
+        benign,
+        lambda: divided(lambda B: matmul(*apart(B, V))),
+        lambda: divided(lambda B: native_solve(L.T, B)),
+    )
 
-    panel = _put(jnp.zeros((count, side, side), L.dtype), -V if invert else L, k)
-    panel = lax.fori_loop(0 if invert else k, count - 1, fill_panel, panel)
-
-    def update(t: Array, tiles: Array) -> Array:
+    def update(t: Any, tiles: Any) -> Any:
         i, j = _get(rows, t), _get(columns, t)
-        tile = _get(tiles, t)
+        tile, left, right = _get(tiles, t), _get(panel, i), _get(panel, j)
         if invert:
             tile = jnp.where((i == k) | (j == k), 0, tile)
-        return _put(tiles, tile - inner(_get(panel, i), _get(panel, j)), t)
+        return _put(tiles, tile - inner(*apart(left, right)), t)
 
-    def store(i: Array, tiles: Array) -> Array:
+    def store(i: Any, tiles: Any) -> Any:
         return _put(tiles, _get(panel, i), _position(i, k, count))
 
     if invert:
-        tiles = lax.fori_loop(0, len(tiles), update, tiles)
+        tiles = _loop(0, len(tiles), update, tiles)
     else:
-        tiles = lax.fori_loop(k, count, store, tiles)
-        tiles = lax.fori_loop(_position(k, k, count) + count - k, len(tiles), update, tiles)
+        tiles = _loop(k, count, store, tiles)
+        tiles = _loop(_position(k, k, count) + count - k, len(tiles), update, tiles)
 
-    whitened = divide(_get(R, k).T)
-    cleared = jnp.where(jnp.arange(count)[:, None, None] == k, 0, R)
-    R = cleared - inner(panel.reshape(-1, side), whitened).reshape(R.shape)
+    if cut.unrolled:
+        change = jnp.stack([0 * R[0] if C is None else inner(*apart(C, whitened)) for C in panel])
+    else:
+        change = inner(panel.reshape(-1, side), whitened).reshape(R.shape)
+    R = jnp.where(jnp.arange(count)[:, None, None] == k, 0, R) - change
     log_det = swept.log_det + _log_det(jnp.diagonal(L), _get(diagonal, k))
     return Swept(tiles, R, swept.quadratic + jnp.sum(whitened**2), log_det, swept.level)
 
 
-def sweep(matrix: Symmetric, R: Array, tiling: Tiling, *, invert: bool) -> Swept:
+def sweep(matrix: Symmetric, R: Array, cut: Tiling, *, invert: bool) -> Swept:
     """Factorises or inverts a matrix, with the least jitter that succeeds.
 
     The first try has none. Later ones add 10, 100, ... times the machine epsilon, relative to the
     matrix's scale, up to its cube root.
     """
-    n, side = len(R), tiling.side
+    n, side = len(R), cut.side
     count = -(-n // side)
     rows, columns = tile_coordinates(count)
     index = jnp.arange(count * side, dtype=jnp.int32).reshape(count, side)
@@ -182,14 +193,21 @@ def sweep(matrix: Symmetric, R: Array, tiling: Tiling, *, invert: bool) -> Swept
         def fill(t: Array, tiles: Array) -> Array:
             i, j = _get(rows, t), _get(columns, t)
             on_diagonal = (i == j) & jnp.eye(side, dtype=bool)
-            tile = jnp.where(on_diagonal, _get(diagonal, i), matrix.off_diagonal(i, j, side, n))
-            return _put(tiles, tile, t)
+            tile = matrix.off_diagonal(matrix.span(i, side, n), matrix.span(j, side, n))
+            return _put(tiles, jnp.where(on_diagonal, _get(diagonal, i), tile), t)
 
         tiles = lax.fori_loop(0, len(rows), fill, last.tiles)
+        swept = Swept(tiles, chunks(R, side, "constant"), zero, zero, level)
+        step = functools.partial(_sweep_pivot, diagonal=diagonal, cut=cut, invert=invert)
+        if cut.unrolled:
+            swept = swept._replace(tiles=list(jnp.unstack(tiles)))
+            for k in range(count):
+                swept = step(k, swept)
+            return swept._replace(tiles=jnp.stack(swept.tiles))
         return lax.while_loop(
             lambda state: (state[0] < count) & jnp.isfinite(state[1].log_det),
-            lambda state: (state[0] + 1, _sweep_pivot(*state, diagonal, tiling.leaf, invert)),
-            (jnp.int32(0), Swept(tiles, chunks(R, side, "constant"), zero, zero, level)),
+            lambda state: (state[0] + 1, step(*state)),
+            (jnp.int32(0), swept),
         )[1]
 
     untried = Swept(
@@ -225,10 +243,20 @@ def upper_factor(swept: Swept, n: int) -> Array:
     return lax.scan(place, empty, jnp.arange(len(rows)), reverse=True)[0]
 
 
+def inverse_tile(swept: Swept, i: Array, j: Array) -> Array:
+    """Tile (i, j) of A⁻¹, on either side of the diagonal."""
+    count = len(swept.solution)
+    if count == 1:
+        return -swept.tiles[0]
+    tile = _get(swept.tiles, _position(i, j, count))
+    return -_where(i < j, lambda: tile.T, lambda: tile)
+
+
 def inverse_diagonal(swept: Swept, n: int) -> Array:
     """The diagonal of A⁻¹."""
-    k = jnp.arange(len(swept.solution))
-    return -jnp.diagonal(swept.tiles, axis1=1, axis2=2)[_position(k, k, len(k))].reshape(-1)[:n]
+    count, side = swept.solution.shape[:2]
+    tile, within = np.divmod(np.arange(n, dtype=np.int32), side)
+    return -swept.tiles[_position(tile, tile, count), within, within]
 
 
 def inverse_form(swept: Swept, J: Array) -> Array:

@@ -2,5 +2,6 @@
 
 from jaxgp.solvers.base import Solver
 from jaxgp.solvers.dense import Dense
+from jaxgp.solvers.state_space import StateSpace
 
-__all__ = ["Dense", "Solver"]
+__all__ = ["Dense", "Solver", "StateSpace"]

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -14,7 +14,7 @@ from jaxgp.kernels.base import Kernel, Mapped, terms
 from jaxgp.linalg.gaussian import draw
 from jaxgp.linalg.matrices import Index, Symmetric
 from jaxgp.linalg.primitives import map_rows, matmul
-from jaxgp.parameters import Parameterized, evolve
+from jaxgp.parameters import Parameterized
 
 
 class Problem(eqx.Module):
@@ -149,9 +149,15 @@ class Expansion(State):
 
 
 class Solver(Parameterized):
-    """A way to compute with a Gaussian process."""
+    """A way to compute with a Gaussian process.
+
+    Attributes:
+        has_curvature: Whether it answers `score`.
+        is_cubic: Whether a sample of the rows is far cheaper, so that starts are raced on one.
+    """
 
     has_curvature: ClassVar[bool] = False
+    is_cubic: ClassVar[bool] = False
 
     @abc.abstractmethod
     def condition(self, problem: Problem) -> State:
@@ -182,7 +188,7 @@ class Solver(Parameterized):
         """Draws from the zero-mean prior, of shape `(num, m)`."""
         return draw(key, kernel.square(X), jnp.mean(kernel.diagonal(X)), num)
 
-    def failure(self, state: Any = None) -> str:
+    def failure(self) -> str:
         """Why a result came out as NaN."""
         return (
             "The covariance matrix is not positive definite, even with jitter. Check that the "
@@ -190,6 +196,6 @@ class Solver(Parameterized):
             "every row, and that the noise is not negative."
         )
 
+    @abc.abstractmethod
     def with_residual(self, problem: Problem, state: State, residual: Array) -> State:
-        """The state for other outputs at the same inputs."""
-        return self.condition(evolve(problem, residual=residual))
+        """A state whose `mean` is that of other outputs at the same inputs."""

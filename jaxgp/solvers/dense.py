@@ -10,13 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgp.linalg import gaussian
+from jaxgp.linalg import gaussian, information
 from jaxgp.linalg.matrices import Explicit
-from jaxgp.linalg.platforms import Tiling, per_platform, tiling
 from jaxgp.linalg.primitives import cho_solve, inner, map_rows, whiten
-from jaxgp.linalg.sweep import Swept, inverse_form
 from jaxgp.parameters import evolve
-from jaxgp.solvers.base import Expansion, Problem, Solver, State
+from jaxgp.solvers.base import Covariance, Expansion, Problem, Solver, State
 
 
 class DenseState(Expansion):
@@ -62,35 +60,6 @@ def _solved(problem: Problem, U: Array, jitter: Array) -> DenseState:
     return DenseState(evidence, jitter, weights, U)
 
 
-def _information(pose: Callable[[Array], Problem], free: Array, swept: Swept) -> Array:
-    """The average information ½ (Kᵢα)ᵀ K⁻¹ (Kⱼα) + rᵢᵀ K⁻¹ rⱼ, where i and j mark derivatives.
-
-    It is the mean of the observed and the expected information, and needs no n³ work. Row a of
-    every Kᵢα is the gradient of the single number (Kα)ₐ, so one backward pass gives them all.
-    """
-    problem = pose(free)
-    n = len(problem.X)
-    index = jnp.arange(n)
-
-    def of_output(output: Array) -> Array:
-        alpha = swept.solution.reshape(-1, swept.solution.shape[-1])[:n, output]
-
-        def off_diagonal(free: Array, row: Array) -> Array:
-            others = pose(free).kernel.cross(problem.X[row][None], problem.X)[0]
-            return jnp.sum(others * jnp.where(index == row, 0, alpha))
-
-        def own(free: Array) -> Array:
-            posed = pose(free)
-            diagonal = posed.covariance().pivots(swept.level)
-            return diagonal * alpha - np.sqrt(2).item() * posed.residual[:, output]
-
-        rows = jax.vmap(jax.grad(off_diagonal), (None, 0))
-        J = map_rows(lambda part: rows(free, part), index, n, least=64) + jax.jacfwd(own)(free)
-        return 0.5 * inverse_form(swept, problem.masked(J.T).T)
-
-    return lax.map(of_output, jnp.arange(problem.residual.shape[1])).sum(axis=0)
-
-
 @functools.cache
 def _memory() -> float:
     """The bytes that the default device has."""
@@ -103,6 +72,7 @@ class Dense(Solver):
     """Exact inference for any kernel, in O(n³) time and O(n²) memory. The default."""
 
     has_curvature: ClassVar[bool] = True
+    is_cubic: ClassVar[bool] = True
 
     def evidence(self, problem: Problem) -> Array:
         return gaussian.log_density(problem.covariance(), problem.residual)
@@ -117,23 +87,11 @@ class Dense(Solver):
     def score(
         self, pose: Callable[[Array], tuple[Solver, Problem]], free: Array
     ) -> tuple[Array, Array, Array]:
-        def arguments(free: Array) -> tuple:
+        def describe(free: Array) -> tuple[Covariance, Array]:
             problem = pose(free)[1]
-            return problem.covariance(), problem.residual
+            return Covariance(problem.kernel, problem.X, problem.noise, problem.mask), problem.residual
 
-        (matrix, residual), back = jax.vjp(arguments, free)
-
-        def run(cut: Tiling) -> tuple[Array, tuple, Array]:
-            value, gradient, swept = gaussian.log_density_and_gradient(matrix, residual, cut)
-            return value, gradient, _information(lambda free: pose(free)[1], free, swept)
-
-        value, gradient, information = per_platform(run, lambda plan: tiling(len(residual), plan))
-        gradient = jax.tree.map(
-            lambda leaf, g: np.zeros(leaf.shape, jax.dtypes.float0) if g is None else g,
-            (matrix, residual),
-            gradient,
-        )
-        return value, back(gradient)[0], information
+        return information.score(describe, free)
 
     def check(self, rows: int, dtype: np.dtype) -> None:
         needed = 1.6 * rows**2 * dtype.itemsize

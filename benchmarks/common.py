@@ -1,0 +1,99 @@
+"""Timing, test problems, data sets and tables, shared by the benchmarks."""
+
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+UCI = ("yacht", "energy", "concrete", "airfoil", "kin40k", "pol", "elevators")
+
+
+def measure(call: Callable[[], Any], seconds: float = 1.0) -> tuple[float, float, Any]:
+    """The first call's time, the median of the warm calls, and the result. `call` must block."""
+    times = []
+    while len(times) < 4 or (sum(times[1:]) < seconds and len(times) < 2000):
+        began = time.perf_counter()
+        result = call()
+        times.append(time.perf_counter() - began)
+        if len(times) > 1 and sum(times[1:]) > 8 * seconds:
+            break
+    return times[0], statistics.median(times[1:]), result
+
+
+def synthetic(n: int, d: int, dtype: Any = np.float64, seed: int = 0) -> tuple:
+    """Normal inputs, a smooth noisy target, and lengthscales that keep the points correlated."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n, d))
+    y = np.sin(X.sum(axis=1) / np.sqrt(d)) + 0.3 * rng.normal(size=n)
+    return X.astype(dtype), y.astype(dtype), (np.sqrt(d) * np.linspace(0.7, 1.3, d)).astype(dtype)
+
+
+def uci(folder: Path, name: str, fold: int = 0, rows: int | None = None) -> tuple:
+    """Training and test rows of a `fold, x1..xd, y` file, shuffled, in the file's units."""
+    table = np.loadtxt(next(folder.glob(f"uci_{name}.csv*")), delimiter=",", skiprows=1)
+    train, test = table[table[:, 0] != fold, 1:], table[table[:, 0] == fold, 1:]
+    train = train[np.random.default_rng(0).permutation(len(train))][:rows]
+    return train[:, :-1], train[:, -1], test[:, :-1], test[:, -1]
+
+
+def standardised(X: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The data without constant columns, and with zero means and unit deviations."""
+    X = X[:, np.ptp(X, axis=0) > 0]
+    return (X - X.mean(axis=0)) / X.std(axis=0), (y - y.mean()) / y.std()
+
+
+def rmse(a: Any, b: Any) -> float:
+    return float(np.sqrt(np.mean((np.asarray(a) - np.asarray(b)) ** 2)))
+
+
+def peak_megabytes() -> float:
+    """This process's peak resident memory."""
+    import resource
+
+    scale = 1e6 if sys.platform == "darwin" else 1e3
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / scale
+
+
+def in_process(script: str, request: dict, python: str = sys.executable) -> dict:
+    """Runs `script --worker request` apart, so that libraries share no threads or memory."""
+    command = [python, script, "--worker", json.dumps(request)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        return {"failed": (done.stderr.strip().splitlines() or ["killed"])[-1][:100]}
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def serve(worker: Callable[..., dict]) -> None:
+    """The other end of `in_process`: answers the request, if this process was given one."""
+    if sys.argv[1:2] == ["--worker"]:
+        print(json.dumps(worker(**json.loads(sys.argv[2]))))
+        sys.exit()
+
+
+def processor() -> str:
+    """The CPU's name and core count."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
+    return f"{names[0] if names else platform.machine()}, {os.cpu_count()} cores"
+
+
+def print_row(cells: Sequence[Any], header: bool = False) -> None:
+    """One row of a Markdown table, with three significant digits."""
+
+    def text(cell: Any) -> str:
+        if not isinstance(cell, float):
+            return "-" if cell is None else str(cell).replace("|", "\\|")
+        return f"{cell:,.0f}" if abs(cell) >= 100 else f"{cell:.3g}"
+
+    print("| " + " | ".join(map(text, cells)) + " |", flush=True)
+    if header:
+        print("|" + "--:|" * len(cells))

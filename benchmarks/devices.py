@@ -1,0 +1,148 @@
+"""Compares every JAX device on this machine, and merges results from several machines.
+
+python benchmarks/devices.py --json mine.json --plot mine.png
+python benchmarks/devices.py --merge mine.json theirs.json --plot both.png
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from common import measure, print_row, processor, synthetic
+
+import jaxgp
+
+TEST_POINTS = 2048
+# The flops that each operation needs.
+FLOPS = {
+    "likelihood and gradient": lambda n: n**3,
+    "conditioning": lambda n: n**3 / 3,
+    "prediction": lambda n: n**2 * TEST_POINTS,
+}
+COLUMNS = {
+    "device": "device",
+    "dtype": "dtype",
+    "operation": "operation",
+    "n": "n",
+    "compile_s": "compile (s)",
+    "warm_ms": "warm (ms)",
+    "peak_mb": "peak (MB)",
+    "matmul_share": "share of matmul rate",
+    "error": "error against float64",
+}
+
+
+def all_devices() -> list[Any]:
+    """One device of each kind."""
+    return list({d.device_kind: d for d in [*jax.devices("cpu"), *jax.devices()][::-1]}.values())
+
+
+def matmul_rate(device: Any, dtype: str) -> float:
+    """The flops a second of a large product at full precision."""
+    n = 2048 if device.platform == "cpu" else 8192
+    A = jax.device_put(np.random.default_rng(0).normal(size=(n, n)).astype(dtype), device)
+    product = jax.jit(lambda A, B: jnp.matmul(A, B, precision="highest"))
+    return 2 * n**3 / measure(lambda: product(A, A).block_until_ready())[1]
+
+
+def operations(n: int, dtype: str, device: Any) -> Iterator[tuple]:
+    """Each operation's name, function and arguments, and the part of its result to compare."""
+    X, y, lengthscale = synthetic(n, 8, dtype)
+    gp = jaxgp.GP(jaxgp.kernels.Matern52(lengthscale, variance=1.0), noise_variance=0.1)
+    gp, X, y, X_new = jax.device_put((gp, X, y, synthetic(TEST_POINTS, 8, dtype, 1)[0]), device)
+    names = iter(FLOPS)
+    yield next(names), jax.value_and_grad(jaxgp.log_marginal_likelihood), (gp, X, y), lambda r: r
+    yield next(names), jaxgp.posterior, (gp, X, y), lambda r: r.state.weights
+    yield next(names), jaxgp.Posterior.predict, (jaxgp.posterior(gp, X, y), X_new), lambda r: r
+
+
+def relative_error(result: list, exact: list) -> float:
+    """The worst relative error, in norm, among the parts of a result."""
+    pairs = zip(result, exact, strict=True)
+    return max(float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in pairs)
+
+
+def run(sizes: list[int], largest_on_cpu: int) -> Iterator[dict]:
+    """Errors are against the first float64 result, which is the CPU's where that was run."""
+    exact: dict[tuple, list] = {}
+    for device in sorted(all_devices(), key=lambda device: device.platform != "cpu"):
+        is_cpu = device.platform == "cpu"
+        for dtype in ["float32"] if device.platform == "tpu" else ["float64", "float32"]:
+            rate = matmul_rate(device, dtype)
+            for n in (n for n in sizes if n <= largest_on_cpu or not is_cpu):
+                for name, function, args, compared in operations(n, dtype, device):
+                    began = time.perf_counter()
+                    program = jax.jit(function).lower(*args).compile()
+                    compiling = time.perf_counter() - began
+                    _, warm, result = measure(
+                        lambda program=program, args=args: jax.block_until_ready(program(*args)), 0.3
+                    )
+                    result = [np.asarray(leaf, float) for leaf in jax.tree.leaves(compared(result))]
+                    reference = exact.get((name, n))
+                    if dtype == "float64":
+                        exact.setdefault((name, n), result)
+                    use = program.memory_analysis()
+                    held = use.argument_size_in_bytes + use.output_size_in_bytes
+                    yield {
+                        "device": processor() if is_cpu else device.device_kind,
+                        "jax": jax.__version__,
+                        "dtype": dtype,
+                        "operation": name,
+                        "n": n,
+                        "compile_s": compiling,
+                        "warm_ms": 1e3 * warm,
+                        "peak_mb": (held + use.temp_size_in_bytes) / 1e6,
+                        "matmul_share": FLOPS[name](n) / warm / rate,
+                        "error": reference and relative_error(result, reference),
+                    }
+
+
+def plot(rows: list[dict], path: Path) -> None:
+    """Warm time against n: a panel for each operation, and a colour for each device."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(12, 4), layout="constrained")
+    machines = list(dict.fromkeys((row["device"], row["jax"]) for row in rows))
+    for axes, operation in zip(figure.subplots(1, 3, sharey=True), FLOPS, strict=True):
+        for colour, (device, version) in enumerate(machines):
+            for dtype, style in (("float64", "o-"), ("float32", "s--")):
+                key = {"device": device, "jax": version, "dtype": dtype, "operation": operation}
+                points = sorted((r["n"], r["warm_ms"]) for r in rows if key.items() <= r.items())
+                if points:
+                    label = f"{device}, JAX {version}, {dtype}".replace("$", r"\$")
+                    axes.loglog(*zip(*points, strict=True), style, color=f"C{colour}", label=label)
+        axes.set(title=operation, xlabel="n")
+        axes.grid(alpha=0.3)
+    figure.axes[0].set_ylabel("warm time (ms)")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[256, 1024, 4096, 16384])
+    parser.add_argument("--largest-on-cpu", type=int, default=4096, help="skip larger n on the CPU")
+    parser.add_argument("--merge", type=Path, nargs="+", help="combine these files; run nothing")
+    parser.add_argument("--json", type=Path, default=Path("devices.json"))
+    parser.add_argument("--plot", type=Path, default=Path("devices.png"))
+    options = parser.parse_args()
+    jax.config.update("jax_enable_x64", True)
+
+    merged = (row for path in options.merge or () for row in json.loads(path.read_text()))
+    rows = []
+    print_row(list(COLUMNS.values()), header=True)
+    for row in merged if options.merge else run(options.sizes, options.largest_on_cpu):
+        rows.append(row)
+        print_row([row[key] for key in COLUMNS])
+    options.json.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+    plot(rows, options.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""A differentiable Gaussian-process engine on JAX."""
+
+from jaxgp import acquisition, kernels, means, solvers
+from jaxgp.inference.evidence import log_marginal_likelihood
+from jaxgp.inference.objectives import log_posterior_density, loo_log_density
+from jaxgp.inference.posterior import Posterior, Prediction, posterior
+from jaxgp.model import GP
+from jaxgp.parameters import fixed, hyperparameter, param
+from jaxgp.transforms import log_prior, unconstrain
+from jaxgp.tuning.fit import Fit
+from jaxgp.tuning.optimize import optimize_hyperparams
+from jaxgp.tuning.starts import initialize
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GP",
+    "Fit",
+    "Posterior",
+    "Prediction",
+    "acquisition",
+    "fixed",
+    "hyperparameter",
+    "initialize",
+    "kernels",
+    "log_marginal_likelihood",
+    "log_posterior_density",
+    "log_prior",
+    "loo_log_density",
+    "means",
+    "optimize_hyperparams",
+    "param",
+    "posterior",
+    "solvers",
+    "unconstrain",
+]

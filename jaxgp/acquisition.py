@@ -1,0 +1,146 @@
+"""Bayesian optimisation: scores for where to evaluate next, and a maximiser for them.
+
+Each score is a function from `(m, d)` points to `(m,)` values, where higher is better. It is also a
+pytree, so `maximize` compiles once however often the posterior changes. All seek the minimum of the
+modelled function, unless given `minimize=False`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.stats import norm
+from jax.tree_util import Partial
+from jaxtyping import ArrayLike, Float
+
+from jaxgp.arrays import as_real, default_float, is_traced
+from jaxgp.inference.posterior import Posterior
+
+Score = Callable[[Any], Array]
+
+
+def _sign(posterior: Posterior, minimize: bool) -> float:
+    if not isinstance(posterior, Posterior):
+        raise TypeError(f"Expected a Posterior, such as fit.posterior, but got {type(posterior)}.")
+    if posterior.data.y.shape[-1] != 1:
+        raise ValueError("An acquisition function needs a posterior of one output.")
+    return -1.0 if minimize else 1.0
+
+
+def _moments(posterior: Posterior, sign: float, X: Any) -> tuple[Array, Array]:
+    mean, variance = posterior.predict(X)
+    return sign * mean, jnp.sqrt(variance + jnp.finfo(variance.dtype).tiny ** 0.7)
+
+
+@jax.jit
+def log_improvement(z: Array) -> Array:
+    """log E[max(z + ε, 0)] for a standard normal ε, accurate however negative z is."""
+    near, far = jnp.maximum(z, -3), -jnp.minimum(z, -3)
+    direct = jnp.log(norm.pdf(near) + near * lax.erfc(-near / math.sqrt(2)) / 2)
+    # Laplace's continued fraction for the normal tail, rearranged so that nothing cancels.
+    rest = lax.scan(lambda r, k: (k / (far + r), None), 0 * far, np.arange(60, 0, -1, z.dtype))[0]
+    return jnp.where(z > -3, direct, norm.logpdf(far) + jnp.log(rest / (far + rest)))
+
+
+def _log_expected_improvement(posterior: Posterior, sign: float, best: Any, X: Any) -> Array:
+    mean, deviation = _moments(posterior, sign, X)
+    return jnp.log(deviation) + log_improvement((mean - sign * best) / deviation)
+
+
+@jax.jit
+def _incumbent(posterior: Posterior, sign: float) -> Array:
+    observed = posterior.data.observed()[:, 0]
+    return sign * jnp.max(sign * posterior.mean(), where=observed, initial=-jnp.inf)
+
+
+def log_expected_improvement(
+    posterior: Posterior, best: ArrayLike | None = None, *, minimize: bool = True
+) -> Score:
+    """The logarithm of the expected gain over `best`, which keeps a gradient where that underflows.
+
+    By default `best` is the best posterior mean at the data, so a lucky noisy value cannot mislead.
+    """
+    sign = _sign(posterior, minimize)
+    best = _incumbent(posterior, sign) if best is None else best
+    return Partial(_log_expected_improvement, posterior, sign, best)
+
+
+def _confidence_bound(posterior: Posterior, sign: float, width: float, X: Any) -> Array:
+    mean, deviation = _moments(posterior, sign, X)
+    return mean + width * deviation
+
+
+def confidence_bound(posterior: Posterior, width: float = 2.0, *, minimize: bool = True) -> Score:
+    """The mean, moved `width` standard deviations in the hopeful direction."""
+    return Partial(_confidence_bound, posterior, _sign(posterior, minimize), width)
+
+
+def _thompson(path: Score, sign: float, X: Any) -> Array:
+    return sign * path(X)[0]
+
+
+def thompson(posterior: Posterior, key: Array, *, minimize: bool = True) -> Score:
+    """One sample path."""
+    sign = _sign(posterior, minimize)
+    return Partial(_thompson, posterior.sample_paths(key, 1), sign)
+
+
+@eqx.filter_jit
+def _maximize(score: Score, lower: Array, upper: Array, key: Array, counts: tuple) -> Array:
+    candidates, starts, steps = counts
+
+    def evaluate(unit: Array) -> tuple[Array, Array]:
+        values = score(lower + unit * (upper - lower))
+        if values.shape != (len(unit),):
+            raise ValueError(f"score must give one value a point, but gave shape {values.shape}.")
+        return values.sum(), jnp.where(jnp.isnan(values), -jnp.inf, values)
+
+    def climb(state: tuple, _: None) -> tuple[tuple, None]:
+        best, height, slope, stride = state
+        trial = jnp.clip(best + stride * slope, 0, 1)
+        gradient, value = jax.grad(evaluate, has_aux=True)(trial)
+        gradient = jnp.where(jnp.where(gradient > 0, trial < 1, trial > 0), gradient, 0)
+        gradient = jnp.nan_to_num(gradient / jnp.abs(gradient).max(axis=1, keepdims=True))
+        better = (value > height)[:, None]
+        best, slope = jnp.where(better, trial, best), jnp.where(better, gradient, slope)
+        return (best, jnp.maximum(value, height), slope, stride * jnp.where(better, 1.5, 0.4)), None
+
+    unit = jax.random.uniform(key, (candidates, len(lower)), lower.dtype)
+    heights = evaluate(unit)[1]
+    best = unit[lax.top_k(heights, starts)[1]]
+    start = (best, jnp.full(starts, -jnp.inf, heights.dtype), 0 * best, 0 * best[:, :1] + 0.02)
+    best, height, _, _ = lax.scan(climb, start, length=steps)[0]
+    point = jnp.clip(lower + best[jnp.argmax(height)] * (upper - lower), lower, upper)
+    return jnp.where(height.max() > -jnp.inf, point, jnp.nan)
+
+
+def maximize(
+    score: Score,
+    lower: ArrayLike,
+    upper: ArrayLike,
+    key: Array,
+    *,
+    candidates: int = 1024,
+    starts: int = 8,
+    steps: int = 60,
+) -> Float[Array, " d"]:
+    """The point in a box with the highest score, by gradient ascent from the best random points.
+
+    >>> score = lambda X: -((X[:, 0] - 0.25) ** 2)
+    >>> round(jaxgp.acquisition.maximize(score, 0, 1, jax.random.key(0)).item(), 3)
+    0.25
+    """
+    low, high = (
+        as_real(side, name).astype(default_float()).reshape(-1)
+        for side, name in ((lower, "lower"), (upper, "upper"))
+    )
+    if low.shape != high.shape:
+        raise ValueError(f"lower has {len(low)} entries and upper {len(high)}; they must match.")
+    if not is_traced(low, high) and not np.all((low < high) & np.isfinite(high - low)):
+        raise ValueError(f"lower {low} must be finite and below upper {high} in {low.dtype}.")
+    return _maximize(score, low, high, key, (candidates, min(starts, candidates), steps))

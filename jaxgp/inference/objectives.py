@@ -1,0 +1,78 @@
+"""Densities besides the evidence: for cross-validation, and for sampling hyperparameters."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import ArrayLike, Float
+
+from jaxgp.data import Data, beside
+from jaxgp.inference.evidence import evidence, pose, prepare, require_success
+from jaxgp.linalg.gaussian import LOG_2PI
+from jaxgp.model import GP
+from jaxgp.parameters import slots
+from jaxgp.transforms import Builder, log_prior
+
+
+@jax.jit
+def _loo_log_density(gp: GP, data: Data) -> Array:
+    solver, problem = pose(gp, data)
+    mean, variance = solver.condition(problem).leave_one_out(problem)
+    variance = problem.masked(variance, 1)
+    terms = (problem.residual - mean).T ** 2 / variance + jnp.log(variance) + LOG_2PI
+    return -0.5 * jnp.sum(problem.masked(terms))
+
+
+def loo_log_density(
+    gp: GP,
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    y_var: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+) -> Float[Array, ""]:
+    """Σᵢ log p(yᵢ | all other y), in closed form. It can be `optimize_hyperparams`'s `objective`.
+
+    It takes the arguments of `log_marginal_likelihood`.
+    """
+    value = _loo_log_density(gp, beside(prepare(gp, X, y, y_var, mask), X, y))
+    require_success(gp, value)
+    return value
+
+
+class LogPosteriorDensity(eqx.Module):
+    """A function of `unconstrain`'s free values, and a pytree."""
+
+    build: Builder
+    data: Data
+
+    @jax.jit
+    def __call__(self, free: dict[str, Array]) -> Float[Array, ""]:
+        gp = self.build(free)
+        return evidence(gp, self.data) + log_prior(gp) + self.build.log_jacobian(free)
+
+
+def log_posterior_density(
+    gp: GP,
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    y_var: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+) -> LogPosteriorDensity:
+    """The unnormalised log posterior of `unconstrain(gp)`'s free values, for a sampler.
+
+    It is the evidence, plus the log priors, plus the log Jacobian of the way back to natural
+    values. A signed value without a prior has a flat one. It takes the arguments of
+    `log_marginal_likelihood`.
+    """
+    data = beside(prepare(gp, X, y, y_var, mask), X, y)
+    for name, _, mark, _ in slots(gp):
+        is_bounded = mark.bounds is not None and np.isfinite(mark.bounds[1]).all()
+        if mark.positive and not (mark.fixed or mark.prior or is_bounded):
+            raise ValueError(
+                f"{name} has no prior, so its posterior may be improper. Give it "
+                "param(value, prior=...) or an upper bound, or make it fixed(value)."
+            )
+    return LogPosteriorDensity(Builder(gp), data)

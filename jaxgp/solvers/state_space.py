@@ -1,0 +1,181 @@
+"""The exact solver for one column, in O(n): the kernel as a linear state-space model."""
+
+import equinox as eqx
+import jax.numpy as jnp
+import jax.random
+import numpy as np
+from jax import Array, lax
+
+from jaxgp.kernels.base import Kernel, terms
+from jaxgp.linalg import kalman
+from jaxgp.linalg.modes import Modes, loading
+from jaxgp.linalg.primitives import matmul
+from jaxgp.parameters import evolve
+from jaxgp.solvers.base import Problem, Solver, State
+
+
+class _Dynamics(kalman.Dynamics):
+    kernel: Kernel
+    harmonics: int = eqx.field(static=True)
+
+    def __call__(self, lag: Array) -> list[Modes]:
+        # White noise alone has no state, and gets one that nothing observes.
+        silent = Modes(0 * lag[None, None, None], jnp.zeros((1, 1), lag.dtype))
+        return self.kernel.modes(lag, self.harmonics) or [silent]
+
+    def probe(self, term: int | None, dtype: np.dtype) -> Array:
+        """The observation row of one term of the sum, or of all."""
+        lag = jnp.zeros(1, dtype)
+        groups = [
+            group._replace(loading=group.loading * (term in (None, index)))
+            for index, part in enumerate(terms(self.kernel))
+            for group in part.modes(lag, self.harmonics)
+        ]
+        return loading(groups or self(lag))
+
+
+def _times(X: Array) -> Array:
+    if X.shape[1] != 1:
+        raise ValueError(f"StateSpace takes one column, but X has {X.shape[1]}. Use solvers.Dense().")
+    return X[:, 0]
+
+
+def _order(times: Array) -> Array:
+    """The permutation that sorts the times. It is quick if they are in order already."""
+    times, index = lax.stop_gradient(times), jnp.arange(len(times), dtype=jnp.int32)
+    in_order = jnp.all(times[1:] >= times[:-1])
+    return lax.cond(in_order, lambda: index, lambda: lax.sort((times, index), num_keys=1)[1])
+
+
+def _lags(times: Array) -> Array:
+    return jnp.diff(times, prepend=times[:1])
+
+
+def _restored(values: Array, order: Array) -> Array:
+    """Values in time order, put back in the caller's."""
+    return jnp.zeros_like(values).at[order].set(values, unique_indices=True)
+
+
+def _floor(problem: Problem) -> Array:
+    """The least noise that the filter can resolve."""
+    return 16 * jnp.finfo(problem.X.dtype).eps * problem.kernel.diagonal(problem.X[:1])[0]
+
+
+def _noise(problem: Problem) -> Array:
+    return problem.noise + problem.kernel.white(problem.X[:1])
+
+
+def _series(problem: Problem, X: Array | None = None) -> tuple[kalman.Series, Array]:
+    """The rows in time order, with any test points merged in as unobserved rows, and that order."""
+    times, live = _times(problem.X), problem.masked(jnp.ones(len(problem.X), bool), False)
+    rows = [problem.residual, jnp.maximum(_noise(problem), _floor(problem)), live]
+    if X is not None:
+        times = jnp.concatenate([times, X[:, 0]])
+        rows = [jnp.concatenate([a, jnp.zeros((len(X), *a.shape[1:]), a.dtype)]) for a in rows]
+    elif problem.mask is not None:
+        # A masked row may be at any time. Putting it at the last before it keeps the order.
+        still = lax.stop_gradient(times)
+        times = jnp.where(live, times, lax.cummax(still))
+    order = _order(times)
+    return kalman.Series(_lags(times[order]), *(a[order] for a in rows)), order
+
+
+class StateSpaceState(State):
+    """Each prediction is a fresh pass of the smoother, so this keeps only what it is about."""
+
+    residual: Array
+    solver: "StateSpace"
+
+    def _smoothed(
+        self, problem: Problem, residual: Array, X: Array | None = None, term: int | None = None
+    ) -> kalman.Smoothed:
+        """The smoother's results at X, or else at the data, in the caller's order."""
+        series, order = _series(evolve(problem, residual=residual), X)
+        dynamics = self.solver.dynamics(problem.kernel)
+        found = kalman.smooth(dynamics, series, dynamics.probe(term, residual.dtype))
+        start = 0 if X is None else len(residual)
+        return kalman.Smoothed(*(_restored(values, order)[start:] for values in found))
+
+    def mean(self, problem: Problem, X: Array) -> Array:
+        return self._smoothed(problem, self.residual, X).mean
+
+    def predict(
+        self, problem: Problem, X: Array, *, full_cov: bool = False, term: int | None = None
+    ) -> tuple[Array, Array]:
+        kernel = problem.term(term)
+        if not full_cov:
+            found = self._smoothed(problem, self.residual, X, term)
+            return found.mean, jnp.maximum(found.variance, 0) + kernel.white(X[:1])
+        cross = problem.masked(kernel.cross(X, problem.X))
+        weights = self._smoothed(problem, jnp.hstack([cross.T, self.residual])).weights
+        explained, mean = jnp.split(matmul(cross, weights), [len(X)], axis=1)
+        return mean, kernel.square(X) - (explained + explained.T) / 2
+
+    def leave_one_out(self, problem: Problem) -> tuple[Array, Array]:
+        found = self._smoothed(problem, self.residual)
+        variance = 1 / problem.masked(found.precision, 1)
+        return self.residual - found.weights * variance[:, None], variance
+
+    def sample(self, problem: Problem, key: Array, X: Array, num: int) -> Array:
+        """Prior draws at the data and X together, moved onto the data by the smoother."""
+        keys, residual = jax.random.split(key), jnp.tile(self.residual, num)
+        everywhere = jnp.concatenate([problem.X, X])
+        prior = self.solver.sample_prior(problem.kernel, keys[0], everywhere, residual.shape[1]).T
+        noise = jnp.sqrt(problem.noise)[:, None] * jax.random.normal(keys[1], residual.shape, X.dtype)
+        misfit = residual - prior[: len(residual)] - noise
+        draws = prior[len(residual) :] + self._smoothed(problem, misfit, X).mean
+        return draws.reshape(len(X), num, -1).transpose(1, 0, 2)
+
+
+class StateSpace(Solver):
+    """Exact inference for inputs of one column, in O(n) time and memory.
+
+    It takes the Matérn kernels, `SHO`, `Cosine`, `Periodic`, `Constant`, `White`, and their sums and
+    products. Times may be unsorted or repeated. The cost grows with the square of the number of
+    states, which add up in a sum and multiply in a product.
+
+    Attributes:
+        harmonics: How many cosines stand for a `Periodic` kernel. Each adds two states.
+        tolerance: The largest share of the variance that they may miss. A periodic lengthscale that
+            needs more harmonics is refused.
+    """
+
+    harmonics: int = eqx.field(static=True, default=16)
+    tolerance: float = eqx.field(static=True, default=1e-9)
+
+    def dynamics(self, kernel: Kernel) -> _Dynamics:
+        """The kernel as a state-space model."""
+        return _Dynamics(kernel, self.harmonics)
+
+    def _truncation(self, kernel: Kernel, point: Array) -> Array:
+        """0, or NaN if the harmonics miss too much of any term's variance."""
+        kernel, eps = lax.stop_gradient(kernel), jnp.finfo(point.dtype).eps
+        dynamics, held = self.dynamics(kernel), jnp.array(True)
+        for index, term in enumerate(terms(kernel)):
+            kept = jnp.sum(dynamics.probe(index, point.dtype) ** 2)
+            held &= kept >= (1 - self.tolerance - 64 * eps) * term.cross(point, point)[0, 0]
+        return jnp.where(held, 0, jnp.nan).astype(point.dtype)
+
+    def evidence(self, problem: Problem) -> Array:
+        value = kalman.log_density(self.dynamics(problem.kernel), _series(problem)[0])
+        return value + self._truncation(problem.kernel, lax.stop_gradient(problem.X[:1]))
+
+    def condition(self, problem: Problem) -> State:
+        jitter = problem.masked(jnp.maximum(_floor(problem) - _noise(problem), 0)).max()
+        return StateSpaceState(self.evidence(problem), jitter, problem.residual, self)
+
+    def with_residual(self, problem: Problem, state: State, residual: Array) -> State:
+        return evolve(state, residual=residual)
+
+    def sample_prior(self, kernel: Kernel, key: Array, X: Array, num: int) -> Array:
+        keys, order = jax.random.split(key), _order(_times(X))
+        draws = kalman.simulate(self.dynamics(kernel), _lags(X[order, 0]), keys[0], num)
+        white = jnp.sqrt(kernel.white(X[:1])) * jax.random.normal(keys[1], draws.shape, X.dtype)
+        return (_restored(draws, order) + white).T + self._truncation(kernel, X[:1])
+
+    def failure(self) -> str:
+        return (
+            f"StateSpace gave NaN. If the kernel is Periodic, its lengthscale needs more than "
+            f"{self.harmonics} harmonics: use StateSpace(harmonics=h), with h about "
+            "6.5 / lengthscale + 3. Otherwise check that the mean and the noise are finite."
+        )

@@ -1,0 +1,1 @@
+"""Finding hyperparameters: starting values, the optimiser, and the record of a fit."""

@@ -1,0 +1,126 @@
+"""The record of a fit."""
+
+from typing import Any, ClassVar
+
+import equinox as eqx
+import numpy as np
+from jax import Array
+
+from jaxgp.arrays import is_traced
+from jaxgp.inference.posterior import Posterior
+from jaxgp.kernels import Kernel
+from jaxgp.kernels.base import Combination, On
+from jaxgp.model import GP
+from jaxgp.parameters import show, slots
+from jaxgp.tuning.optimizers import CONVERGED, STATUSES
+
+_REASONS = {
+    "converged": "converged",
+    "max_steps": "not converged: max_steps was reached",
+    "stalled": "not converged: no step helped, though the gradient is not zero",
+    "non_finite": "failed: the objective was not finite at any start",
+    "interrupted": "not converged: interrupted",
+}
+
+
+class Fit(eqx.Module):
+    """What `optimize_hyperparams` found. `print` it for a summary.
+
+    Attributes:
+        posterior: The tuned model, conditioned on the data.
+        status_code: An index into `Fit.STATUSES`.
+        steps: How many evaluations the winning start had, on all the data.
+        trace: `history`, padded with NaN to `max_steps`.
+        at_bounds: For each tuned hyperparameter: -1 at its lower bound, 1 at its upper, else 0.
+    """
+
+    STATUSES: ClassVar[tuple[str, ...]] = STATUSES
+
+    posterior: Posterior
+    status_code: Array
+    steps: Array
+    trace: Array
+    at_bounds: dict[str, Array]
+
+    @property
+    def gp(self) -> GP:
+        """The tuned model."""
+        return self.posterior.gp
+
+    @property
+    def log_marginal_likelihood(self) -> Array:
+        """The evidence of the tuned model, whatever the objective and priors were."""
+        return self.posterior.log_marginal_likelihood
+
+    @property
+    def converged(self) -> Any:
+        """Whether the stopping rule was met."""
+        if is_traced(self.status_code) or self.status_code.ndim:
+            return self.status_code == CONVERGED
+        return int(self.status_code) == CONVERGED
+
+    @property
+    def status(self) -> Any:
+        """Why the fit stopped: one of `Fit.STATUSES`, an array of them, or under tracing the code."""
+        if is_traced(self.status_code):
+            return self.status_code
+        names = np.array(STATUSES)[np.asarray(self.status_code)]
+        return names if names.ndim else str(names)
+
+    @property
+    def history(self) -> Any:
+        """The best objective, priors included, after each step. Traced or batched, it is padded."""
+        if is_traced(self.trace) or self.trace.ndim > 1:
+            return self.trace
+        return np.asarray(self.trace)[: int(self.steps)]
+
+    def __repr__(self) -> str:
+        if is_traced(self) or np.ndim(self.status_code):
+            return f"Fit(status={self.status}, log_marginal_likelihood={self.log_marginal_likelihood})"
+        posterior = self.posterior
+        lines = [
+            f"Fit to {int(posterior.size):,} rows: {_REASONS[self.status]}, after {self.steps} steps",
+            f"log marginal likelihood: {float(self.log_marginal_likelihood):.4f}",
+        ]
+        if posterior.jitter > 0:
+            lines.append(f"jitter added to the diagonal: {float(posterior.jitter):.3g}")
+        rows = self._rows()
+        widths = [max(len(row[column]) for row in rows) for column in range(3)]
+        table = ("  ".join([*map(str.ljust, row, widths), row[3]]).rstrip() for row in rows)
+        return "\n".join([*lines, *("  " + line for line in table)])
+
+    def _rows(self) -> list[tuple[str, str, str, str]]:
+        """The name, owner, value and remarks of each hyperparameter."""
+        width = self.posterior.data.X.shape[1]
+        names = self.posterior.columns or tuple(map(str, range(width)))
+        columns = _columns_seen(self.gp.kernel, names) | {id(self.gp.mean): names}
+        rows = []
+        for name, value, mark, owner in slots(self.gp):
+            kind = "" if isinstance(owner, GP) else type(owner).__name__
+            sides, labels = np.asarray(self.at_bounds.get(name, 0)), columns.get(id(owner), ())
+            entries = [(name, value, sides)]
+            if value.shape == (len(labels),) and len(labels) <= 64:
+                sides = np.broadcast_to(sides, value.shape)
+                entries = [
+                    (f"{name}[{label if label.isprintable() else repr(label)}]", entry, side)
+                    for label, entry, side in zip(labels, np.asarray(value), sides, strict=True)
+                ]
+            for label, entry, side in entries:
+                remarks = {
+                    "fixed": mark.fixed,
+                    "with a prior": mark.prior is not None,
+                    "at its lower bound": np.any(side < 0),
+                    "at its upper bound": np.any(side > 0),
+                }
+                text = ", ".join(remark for remark, holds in remarks.items() if holds)
+                rows.append((label, kind, show(np.asarray(entry)), text))
+        return rows
+
+
+def _columns_seen(kernel: Kernel, names: tuple[str, ...]) -> dict[int, tuple[str, ...]]:
+    """The names of the columns that each part of a kernel works on, by the part's identity."""
+    if isinstance(kernel, On):
+        return _columns_seen(kernel.kernel, tuple(names[i] for i in kernel.positions(len(names))))
+    if isinstance(kernel, Combination):
+        return {k: v for part in kernel.parts for k, v in _columns_seen(part, names).items()}
+    return {id(kernel): names}

@@ -1,0 +1,157 @@
+"""`optimize_hyperparams`: from a model and raw data to a fit."""
+
+import sys
+import time
+import warnings
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jaxtyping import ArrayLike
+from tqdm import tqdm
+
+from jaxgp import arrays
+from jaxgp.data import Data, beside, bucket
+from jaxgp.inference.evidence import log_marginal_likelihood, prepare, require_success
+from jaxgp.inference.posterior import condition
+from jaxgp.model import GP
+from jaxgp.parameters import slots
+from jaxgp.tuning import heats
+from jaxgp.tuning.fit import Fit
+from jaxgp.tuning.optimizers import CONVERGED, INTERRUPTED, NON_FINITE
+from jaxgp.tuning.race import Course, Rules, Runner, advance, leader
+from jaxgp.tuning.space import Space
+
+# The seconds between returns to Python, where Ctrl-C and the progress bar are served.
+_PAUSE = 0.2
+
+
+@jax.jit
+def _result(space: Space, runners: Runner) -> tuple:
+    best = leader(runners)
+    point = best.search.best
+    return space.decode(point), best.search.status, best.steps, best.history, space.at_bounds(point)
+
+
+def _run(course: Course, runners: Runner, bar: tqdm) -> tuple[Runner, bool]:
+    """Runs a race to its end, or until Ctrl-C; the flag says which."""
+    if arrays.is_traced(course, runners):
+        return advance(course, runners, np.iinfo(np.int32).max)[0], False
+    budget = max(1, min(64, int(2e9 / len(course.data.X) ** 3)))
+    try:
+        while True:
+            began = time.perf_counter()
+            ahead, is_on = advance(course, runners, np.int32(budget))
+            is_on, runners = bool(is_on), ahead
+            if not is_on:
+                return runners, False
+            if not bar.disable:
+                bar.set_postfix(best=f"{-np.min(runners.search.loss):.2f}", refresh=False)
+                bar.update(budget)
+            budget = int(np.clip(budget * _PAUSE / (time.perf_counter() - began), 1, 4 * budget))
+    except KeyboardInterrupt:
+        return runners, True
+
+
+def _check_request(data: Data, rules: Rules) -> None:
+    for name, least in (("max_steps", 1), ("restarts", 0)):
+        value = getattr(rules, name)
+        if not isinstance(value, int | np.integer) or value < least:
+            raise ValueError(f"{name} must be a whole number, at least {least}, but is {value!r}.")
+    if rules.optimizer is not None and not hasattr(rules.optimizer, "update"):
+        raise TypeError(
+            f"optimizer must be an optax transformation such as optax.adam(0.05), "
+            f"but is {rules.optimizer!r}."
+        )
+    if arrays.is_traced(data.y, data.mask):
+        return
+    values = data.y if data.mask is None else data.y[np.broadcast_to(data.mask, data.y.shape)]
+    if not values.size:
+        raise ValueError("mask is false everywhere, so there is nothing to fit.")
+    size = np.abs(values).max()
+    if values.dtype == np.float32 and size and not 1e-12 < size < 1e15:
+        raise ValueError(f"float32 cannot hold the variance of y near {size:.3g}. {arrays.ENABLE_X64}")
+
+
+def optimize_hyperparams(
+    gp: GP,
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    y_var: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    objective: Callable[..., Array] | None = None,
+    max_steps: int = 500,
+    restarts: int = 0,
+    key: Array | None = None,
+    progress: bool | None = None,
+) -> Fit:
+    """Tunes a model's hyperparameters on data in its raw units.
+
+    Several starts are taken from the data and raced, on a sample of the rows if there are many. The
+    winner runs until it converges. It all works under `jit` and `vmap`, but has no derivative.
+    Ctrl-C returns the best fit so far.
+
+    Args:
+        gp: The model. Given values are one of the starts, and fixed ones never move.
+        X: The inputs, of shape `(n,)` or `(n, d)`.
+        y: The outputs, of shape `(n,)` or `(n, p)`.
+        y_var: Known noise variances, added to the model's own.
+        mask: True where y is observed.
+        optimizer: Any optax transformation, in place of damped quasi-Newton steps.
+        objective: What to maximise, called as `log_marginal_likelihood` is. Log priors are added.
+        max_steps: The most evaluations that any one start may have.
+        restarts: How many random starts to add. Each runs to its end on all the rows.
+        key: The random key for the restarts.
+        progress: Whether to show a bar. By default, for a long fit in a terminal or notebook.
+
+    >>> X = np.linspace(0, 6, 40)
+    >>> fit = jaxgp.optimize_hyperparams(jaxgp.GP(kernels.RBF()), X, np.sin(X))
+    >>> round(fit.posterior.mean([np.pi / 2]).item(), 3)
+    1.0
+    """
+    data, used = prepare(gp, X, y, y_var, mask), None
+    objective = None if objective is log_marginal_likelihood else objective
+    rules = Rules(optimizer, objective, max_steps, restarts)
+    _check_request(data, rules)
+    is_bare = not arrays.is_traced(gp, data)
+    if is_bare and objective is None:  # Nearby sizes then share their compiled programs.
+        data, used = data.padded(bucket(len(data.X))), len(data.X)
+    data, columns = beside(data, X, y), arrays.column_names(X)
+
+    if all(slot.mark.fixed for slot in slots(gp)):
+        result = condition(gp, data, used, columns)
+        require_success(gp, result.state.evidence)
+        return Fit(result, jnp.int32(CONVERGED), jnp.int32(0), jnp.zeros(0), {})
+
+    if not is_bare:
+        gp, data = jax.lax.stop_gradient((gp, data))
+    is_default = optimizer is None and objective is None
+    sample = heats.sample_size(len(data.X)) if is_default and gp.solver.is_cubic else None
+    key = jax.random.key(0) if restarts and key is None else key
+    course, runners, points = heats.first_race(gp, data, key, rules, sample)
+    shown = progress if progress is not None else "ipykernel" in sys.modules or sys.stderr.isatty()
+    with tqdm(
+        desc="Tuning", unit=" steps", leave=False, delay=0 if progress else 2, disable=not shown
+    ) as bar:
+        runners, interrupted = _run(course, runners, bar)
+        if points is not None and not interrupted:
+            course, runners = heats.final(gp, data, course, runners, points, rules)
+            runners, interrupted = _run(course, runners, bar)
+
+    tuned, status, *record = _result(course.space, runners)
+    if interrupted:
+        warnings.warn("Interrupted: returning the best fit so far.", stacklevel=2)
+        status = jnp.int32(INTERRUPTED)
+    result = condition(tuned, data, used, columns)
+    require_success(gp, result.state.evidence)
+    if not arrays.is_traced(status) and int(status) == NON_FINITE:
+        raise ValueError(
+            "The objective, a prior or their gradient is not finite at any starting point. In a "
+            "kernel of your own, a square root of a zero distance has no gradient."
+        )
+    return Fit(result, status, *record)

@@ -1,0 +1,202 @@
+"""Optax transformations that know when to stop, stay within bounds, and keep their best point.
+
+Both minimise, and take one evaluation a step. The parameters that they lead to are the next point
+to try; the answer is `state.best`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jaxgp.linalg.primitives import matmul, native_cholesky, native_solve
+
+STATUSES = ("max_steps", "converged", "stalled", "non_finite", "interrupted")
+RUNNING, CONVERGED, STALLED, NON_FINITE, INTERRUPTED = range(len(STATUSES))
+
+
+class Search(NamedTuple):
+    """The best point so far, its loss, an index into `STATUSES`, and the method's own state."""
+
+    best: Array
+    loss: Array
+    status: Array
+    memory: Any
+
+
+class _Model(NamedTuple):
+    """The local model of the loss, around the best point."""
+
+    gradient: Array
+    curvature: Array | None
+    steps: Array
+    changes: Array
+    radius: Array
+    promised: Array
+
+
+def _select(condition: Array, yes: Any, no: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
+def _start(params: Array, memory: Any) -> Search:
+    return Search(params, jnp.array(jnp.inf, params.dtype), jnp.int32(RUNNING), memory)
+
+
+def _can_move(point: Array, gradient: Array, lower: Array, upper: Array) -> Array:
+    return ~((point <= lower) & (gradient > 0) | (point >= upper) & (gradient < 0))
+
+
+def _direction(model: _Model, free: Array, radius: Array) -> Array:
+    """The L-BFGS direction, with the damped curvature as its first guess of the Hessian."""
+    gradient, steps, changes = (free * a for a in (model.gradient, model.steps, model.changes))
+    products = jnp.sum(steps * changes, axis=1)
+    weights = jnp.where(products > 0, 1 / products, 0)
+    info = jnp.finfo(gradient.dtype)
+
+    def precondition(vector: Array) -> Array:
+        if model.curvature is None:
+            steepest = radius / (jnp.max(jnp.abs(gradient)) + info.tiny)
+            secant = products[0] / jnp.sum(changes[0] ** 2)
+            return vector * jnp.where(products[0] > 0, secant, steepest)
+        # This damping holds each coordinate's step near the radius, and vanishes at an optimum.
+        own = jnp.abs(jnp.diagonal(model.curvature))
+        damping = jnp.abs(gradient) / radius + 100 * info.eps * own + 1e-8
+        matrix = jnp.where(free[:, None] & free, model.curvature, 0) + jnp.diag(damping)
+        U = native_cholesky(matrix).T
+        solved = native_solve(U, native_solve(U, vector[None], transpose=False), transpose=True)[0]
+        return jnp.where(jnp.isfinite(solved).all(), solved, vector / (own + damping))
+
+    def remove(vector: Array, pair: tuple) -> tuple[Array, Array]:
+        step, change, weight = pair
+        amount = weight * matmul(step, vector)
+        return vector - amount * change, amount
+
+    def restore(vector: Array, pair: tuple) -> tuple[Array, None]:
+        step, change, weight, amount = pair
+        return vector + step * (amount - weight * matmul(change, vector)), None
+
+    vector, amounts = lax.scan(remove, gradient, (steps, changes, weights))
+    pairs = (steps, changes, weights, amounts)
+    return -lax.scan(restore, precondition(vector), pairs, reverse=True)[0]
+
+
+def quasi_newton(
+    lower: Array, upper: Array, tolerance: Array, *, curved: bool
+) -> optax.GradientTransformationExtraArgs:
+    """Damped quasi-Newton steps within a trust region and a box.
+
+    `update` takes the loss as `value` and, if `curved`, a positive semi-definite stand-in for its
+    Hessian as `curvature`; recent secant pairs correct that. A step that does not lower the loss is
+    taken back. It has converged when the next step promises less than `tolerance`.
+    """
+    largest = 2.0
+
+    def init(params: Any) -> Search:
+        pairs = jnp.zeros((3 if curved else 20, len(params)), params.dtype)
+        curvature = jnp.zeros((len(params),) * 2, params.dtype) if curved else None
+        one = jnp.ones((), params.dtype)
+        return _start(params, _Model(0 * params, curvature, pairs, pairs, 1.5 * one, one))
+
+    def update(
+        gradient: Any, state: Any, params: Any = None, *, value: Array, curvature: Any = None, **_: Any
+    ) -> tuple[Array, Search]:
+        old: _Model = state.memory
+        first = jnp.isinf(state.loss)
+        finite = jnp.isfinite(value) & jnp.isfinite(gradient).all()
+        gain = state.loss - value
+        better = finite & (gain > 0)
+        step, change = params - state.best, gradient - old.gradient
+        length = jnp.max(jnp.abs(step))
+
+        # Over a long step the curvature changes, and the one given at its end is the better guide.
+        is_local = ~better | (length < 0.7) if curved else True
+        remember = finite & (matmul(step, change) > 0) & is_local
+        steps, changes = (
+            jnp.where(remember, jnp.concatenate([new[None], past[:-1]]), 0 * past if curved else past)
+            for new, past in ((step, old.steps), (change, old.changes))
+        )
+        radius = jnp.where(gain > 0.25 * old.promised, jnp.minimum(2 * old.radius, largest), old.radius)
+        radius = jnp.where(first, old.radius, jnp.where(better, radius, length / 3))
+        best, loss, gradient, curvature = _select(
+            better,
+            (params, value, gradient, curvature),
+            (state.best, state.loss, old.gradient, old.curvature),
+        )
+        model = _Model(gradient, curvature, steps, changes, radius, old.promised)
+
+        free = _can_move(best, gradient, lower, upper)
+        move = _direction(model, free, radius)
+        move = move * jnp.minimum(1, radius / jnp.max(jnp.abs(move)))
+        target = jnp.clip(best + move, lower, upper)
+        promised = -0.5 * matmul(gradient, move)
+
+        # What a full step would promise, judged apart from a radius that rounding may have shrunk.
+        outlook = jnp.sum(jnp.abs(free * gradient))
+        if curved:
+            plain = model._replace(steps=steps[:0], changes=changes[:0])
+            outlook = -0.5 * matmul(gradient, _direction(plain, free, jnp.asarray(largest)))
+        settled = (promised < tolerance) & ((outlook < 10 * tolerance) | (better & (gain < tolerance) & (radius >= 1)))
+        # Steps too short to change the loss show how much of it is rounding error.
+        stuck = ~better & (old.promised < tolerance) & (radius < 1e-2)
+        drowned = finite & (outlook < jnp.maximum(10 * jnp.abs(gain), 1e-2))
+        status = jnp.select(
+            [jnp.isinf(loss), settled | stuck & drowned, stuck],
+            [NON_FINITE, CONVERGED, STALLED],
+            RUNNING,
+        )
+        model = model._replace(promised=promised)
+        return target - params, Search(best, loss, status.astype(jnp.int32), model)
+
+    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+
+
+def guarded(
+    optimizer: optax.GradientTransformation,
+    lower: Array,
+    upper: Array,
+    tolerance: Array,
+    unravel: Callable[[Array], Any],
+) -> optax.GradientTransformationExtraArgs:
+    """A user's optimiser, held in a box and taken back from non-finite points.
+
+    It sees the parameters as `unravel` lays them out. It has converged when no entry of the
+    gradient that could be followed is above √`tolerance`.
+    """
+    inner = optax.with_extra_args_support(optimizer)
+
+    def ravel(tree: Any) -> Array:
+        return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree)])
+
+    def init(params: Any) -> Search:
+        return _start(params, (inner.init(unravel(params)), jnp.ones((), params.dtype)))
+
+    def update(
+        gradient: Any, state: Any, params: Any = None, *, value: Array, value_fn: Callable, **_: Any
+    ) -> tuple[Array, Search]:
+        memory, caution = state.memory
+        finite = jnp.isfinite(value) & jnp.isfinite(gradient).all()
+        best, loss = _select(finite & (value < state.loss), (params, value), state[:2])
+        gradient = gradient * _can_move(params, gradient, lower, upper)
+        updates, advanced = inner.update(
+            unravel(gradient),
+            memory,
+            unravel(params),
+            value=value,
+            grad=unravel(gradient),
+            value_fn=lambda tree: value_fn(jnp.clip(ravel(tree), lower, upper)),
+        )
+        target = jnp.clip(params + caution * ravel(updates), lower, upper)
+        sound = finite & jnp.isfinite(target).all()
+        flat = finite & (jnp.max(gradient**2) < tolerance) & (value < loss + tolerance)
+        status = jnp.select(
+            [jnp.isinf(loss), flat, caution < 1e-6], [NON_FINITE, CONVERGED, STALLED], RUNNING
+        )
+        advanced = jax.tree.map(lambda new, old: jnp.asarray(new, jnp.result_type(old)), advanced, memory)
+        target, memory = _select(sound, (target, (advanced, caution)), (best, (memory, caution / 2)))
+        return target - params, Search(best, loss, status.astype(jnp.int32), memory)
+
+    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]

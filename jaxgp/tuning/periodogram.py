@@ -1,0 +1,46 @@
+"""Candidate periods of unevenly sampled data."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+PEAKS = 8
+
+
+def _detrended(t: Array, y: Array, weight: Array) -> Array:
+    """y less its best parabola in t, which would otherwise hide the peaks."""
+    basis: list[Array] = []
+    for vector in (weight, weight * t, weight * t**2, weight * y):
+        for unit in basis:
+            vector = vector - jnp.sum(vector * unit) * unit
+        size = jnp.sqrt(jnp.sum(vector**2))
+        basis.append(vector / jnp.where(size > 0, size, 1))
+    return basis[-1]
+
+
+def strongest_periods(x: Array, y: Array, live: Array) -> Array:
+    """The periods of the `PEAKS` highest peaks, strongest first, in O(n log n).
+
+    The data is spread onto a fine grid, whose Fourier transform is the periodogram.
+    """
+    low = jnp.min(x, where=live, initial=jnp.inf)
+    span = jnp.max(x, where=live, initial=-jnp.inf) - low
+    span = jnp.where(span > 0, span, 1)
+    t = jnp.where(live, (x - low) / span, 1)
+    residual = _detrended(t - 0.5, y, live.astype(x.dtype))
+
+    cells, oversampling = 2 ** max(len(x).bit_length() + 1, 10), 4
+    cell = jnp.round(t * cells).astype(jnp.int32)
+    grid = jnp.zeros(oversampling * cells, x.dtype).at[cell].add(residual)
+    power = jnp.abs(jnp.fft.rfft(grid)) ** 2
+
+    # Past the Nyquist frequency of the usual gap lie aliases, as strong as the true peaks.
+    gaps = jnp.diff(jnp.sort(t))
+    gaps = jnp.sort(jnp.where(gaps > 0, gaps, jnp.inf))
+    nyquist = 0.5 / gaps[jnp.sum(jnp.isfinite(gaps)) // 2] if len(gaps) else 1
+    index = jnp.arange(len(power), dtype=x.dtype)
+    before, after = jnp.roll(power, 1), jnp.roll(power, -1)
+    usable = (index >= oversampling) & (index <= oversampling * nyquist)
+    height, peak = lax.top_k(jnp.where(usable & (power > before) & (power >= after), power, 0), PEAKS)
+    vertex = (before - after) / jnp.where(power > before, 2 * (before + after) - 4 * power, 1)
+    cycles = (index + jnp.clip(vertex, -0.5, 0.5))[peak] / oversampling
+    return span / jnp.where(height > 0, cycles, 1 + jnp.arange(PEAKS, dtype=x.dtype))

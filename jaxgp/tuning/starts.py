@@ -1,0 +1,285 @@
+"""Starting values from the data.
+
+Each hyperparameter has a role, which says what its units are. That is enough to give it a typical
+value, so a user's own kernel gets starting values as ours do.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import ArrayLike
+
+from jaxgp import kernels, means
+from jaxgp.data import Data, beside
+from jaxgp.inference.evidence import prepare
+from jaxgp.kernels.base import Kernel, Mapped, On
+from jaxgp.kernels.oscillating import SHO
+from jaxgp.model import GP
+from jaxgp.parameters import Function, Mark, Parameterized, all_set, evolve, slots
+from jaxgp.tuning.periodogram import PEAKS, strongest_periods
+
+
+class Guess(NamedTuple):
+    """One idea of what the data is like.
+
+    Attributes:
+        detail: Lengthscales, from the spread of the inputs (0) down to their spacing (1).
+        noise: The share of the variance that is noise.
+        reverse: Whether the terms of a sum run from short scales to long ones.
+        peak: Which peak of the periodogram the first periodic term takes.
+        harmonic: The multiple of that peak's period that it takes.
+    """
+
+    detail: Any = 0.0
+    noise: Any = 0.1
+    reverse: Any = 0
+    peak: Any = 0
+    harmonic: Any = 1.0
+
+
+# In order of preference. Short lengthscales with little noise come first: from there the optimiser
+# drops structure as it proves useless, whereas from "smooth and noisy" it cannot find any.
+GUESSES = (
+    Guess(detail=0.75, noise=0.01),
+    Guess(detail=0.25, noise=0.003, reverse=1),
+    Guess(),
+    Guess(detail=0.5, peak=1),
+    Guess(detail=1.0, reverse=1, peak=2),
+    Guess(detail=-0.5, noise=0.01, harmonic=2.0),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Typical:
+    """A hyperparameter's typical value, and for a signed one the size of a typical change."""
+
+    value: Any
+    unit: Any = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Scales:
+    """What one part of a model has to explain.
+
+    Attributes:
+        X: The inputs that it sees, less `origin`.
+        origin: Their offset.
+        live: Which rows are observed.
+        residual: The first output less its mean.
+        variance: The variance that it should have.
+        guess: The idea being followed.
+    """
+
+    X: Array
+    origin: Array
+    live: Array
+    residual: Array
+    variance: Array
+    guess: Guess
+
+    def spread(self) -> tuple[Array, Array, Array]:
+        """Each column's centre and deviation, and whether it varies at all."""
+        centre, deviation = moments(self.X, self.live[:, None])
+        return centre + self.origin, deviation, deviation > 0
+
+
+def moments(values: Array, live: Array) -> tuple[Array, Array]:
+    """The mean and deviation of each column. The deviation of a constant one is exactly 0."""
+    live = jnp.broadcast_to(live, values.shape)
+    first = jnp.take_along_axis(values, jnp.argmax(live, axis=0)[None], axis=0)[0]
+    offsets = jnp.where(live, values - first, 0)
+    reach = jnp.max(jnp.abs(offsets), axis=0)
+    varies = reach > 4 * jnp.finfo(values.dtype).eps * jnp.abs(first)
+    # Dividing by the reach keeps the squares within float32's range.
+    offsets, count = offsets / jnp.where(varies, reach, 1), live.sum(0, values.dtype).clip(1)
+    mean = offsets.sum(axis=0) / count
+    variance = jnp.sum((offsets - mean) ** 2, axis=0, where=live) / count
+    return first + mean * reach, jnp.where(varies, reach * jnp.sqrt(variance), 0)
+
+
+def _typical(role: str, owner: Any, scales: Scales, per_column: bool) -> Typical:
+    """The typical value of one role, with or without an entry for each column."""
+    if role in ("variance", "noise"):
+        share = scales.guess.noise if role == "noise" else 1
+        return Typical(share * scales.variance)
+    centre, deviation, varies = scales.spread()
+    active = jnp.maximum(varies.sum(dtype=centre.dtype), 1)
+    # The data says nothing of a constant column, so small changes in it must not matter.
+    width = jnp.where(varies, deviation, 1e3 * jnp.maximum(jnp.abs(centre), 1))
+    if not per_column:
+        pooled = jnp.sqrt(jnp.sum((deviation / width.max()) ** 2) / active) * width.max()
+        width, centre = jnp.where(varies.any(), pooled, width.max()), centre.mean()
+    if role == "length":
+        spacing = jnp.minimum(2 * scales.live.sum(dtype=width.dtype) ** (-1 / active), 0.25)
+        return Typical(width * jnp.sqrt(active) * spacing**scales.guess.detail)
+    if role == "period":
+        periods = jax.vmap(strongest_periods, (1, None, None))(
+            scales.X, scales.residual, scales.live
+        )
+        periods = periods[:, scales.guess.peak % PEAKS] * scales.guess.harmonic
+        return Typical(periods if per_column else periods[0])
+    if role == "slope_variance":
+        return Typical(scales.variance / (active * width**2))
+    if role == "slope":
+        return Typical(jnp.zeros_like(width), jnp.sqrt(scales.variance) / width)
+    if role in ("center", "anchor"):
+        return Typical(centre, width)
+    smoothness = jnp.sqrt(active) if isinstance(owner, kernels.Periodic) else 1
+    return Typical(smoothness * jnp.ones_like(width))
+
+
+def _own(module: Parameterized, scales: Scales) -> dict[str, Typical]:
+    """The typical values of a module's own hyperparameters, in the shapes that they will have."""
+    marks, found = dict(module.marks), {}
+    for field in dataclasses.fields(module):
+        mark, value = marks.get(field.name), getattr(module, field.name)
+        if mark is None or mark.role == "level" or (mark.fixed and not mark.unset):
+            continue
+        wide = field.metadata["per_column"] and scales.X.shape[1] > 1
+        if mark.role in ("real", "positive"):
+            found[field.name] = Typical(value)
+        else:
+            per_column = wide and (mark.unset or value.size > 1)
+            typical = _typical(mark.role, module, scales, per_column)
+            found[field.name] = typical
+    return found
+
+
+def _amplitude(kernel: Kernel) -> list[tuple[Array, Mark]]:
+    """The hyperparameters that set a kernel's size."""
+    roles = ("variance", "slope_variance", "noise")
+    return [(slot.value, slot.mark) for slot in slots(kernel) if slot.mark.role in roles]
+
+
+def _has(kernel: Kernel, role: str) -> bool:
+    return any(slot.mark.role == role for slot in slots(kernel))
+
+
+def _spread_terms(parts: tuple[Kernel, ...], scales: Scales) -> list[Scales]:
+    """Gives the terms of a sum different lengthscales and periods, and a share of the variance."""
+    guess, shares = scales.guess, []
+    plain = [i for i, k in enumerate(parts) if _has(k, "length") and not _has(k, "period")]
+    periodic = [i for i, k in enumerate(parts) if _has(k, "period")]
+    for i in range(len(parts)):
+        own = guess
+        if i in periodic:
+            own = guess._replace(peak=guess.peak + periodic.index(i))
+        elif i in plain and len(plain) > 1:
+            place = plain.index(i) / (len(plain) - 1)
+            place = jnp.where(guess.reverse, 1 - place, place)
+            own = guess._replace(detail=place * (0.6 + 0.3 * guess.detail))
+        share = scales.variance / len(parts)
+        shares.append(dataclasses.replace(scales, guess=own, variance=share))
+    return shares
+
+
+def _spread_factors(parts: tuple[Kernel, ...], scales: Scales) -> list[Scales]:
+    """Lets one factor of a product carry the variance: the first given, else the first unset."""
+    marks = [[mark for _, mark in _amplitude(part) if not mark.fixed] for part in parts]
+    given = [i for i, found in enumerate(marks) if any(not mark.unset for mark in found)]
+    carrier = (given or [i for i, found in enumerate(marks) if found] or [0])[0]
+    variance = scales.variance
+    for part, found in zip(parts, marks, strict=True):
+        if not found and isinstance(part, kernels.Stationary):
+            variance = variance / jnp.where(part.variance > 0, part.variance, 1).reshape(())
+    guess = scales.guess
+    if any(_has(part, "period") for part in parts):  # A period should outlast a few cycles.
+        guess = guess._replace(detail=guess.detail / 4)
+    return [
+        dataclasses.replace(scales, guess=guess, variance=variance if i == carrier else variance**0)
+        for i in range(len(parts))
+    ]
+
+
+def _visit(kernel: Kernel, scales: Scales) -> Kernel:
+    """The kernel with a `Typical` in place of each tunable value that has a role."""
+    if isinstance(kernel, kernels.Sum | kernels.Product):
+        share = _spread_terms if isinstance(kernel, kernels.Sum) else _spread_factors
+        return evolve(kernel, parts=tuple(map(_visit, kernel.parts, share(kernel.parts, scales))))
+    if isinstance(kernel, Mapped):
+        X = kernel.transform(scales.X)
+        origin = kernel.transform(scales.origin[None])[0] if isinstance(kernel, On) else 0 * X[0]
+        inner = dataclasses.replace(scales, X=X, origin=origin)
+        return evolve(kernel, kernel=_visit(kernel.kernel, inner))
+    if isinstance(kernel, kernels.Polynomial):
+        scales = dataclasses.replace(scales, variance=scales.variance ** (1 / kernel.degree) / 2)
+    found = _own(kernel, scales)
+    if isinstance(kernel, SHO) and "quality" in found:
+        found["quality"] = Typical(2 * 10 ** (1 - 2 * jnp.abs(scales.guess.detail)))
+    return evolve(kernel, **found)
+
+
+def typical_values(gp: GP, data: Data, guess: Guess) -> list[Typical]:
+    """A typical value for each leaf of the model. Where the data says nothing, it is the leaf."""
+    data, dtype = data.cleaned(), data.X.dtype
+    observed, outputs = data.observed(), data.y.shape[1]
+    origin = jnp.zeros_like(data.X[0]) if data.origin is None else data.origin
+    level = 0 if data.level is None else data.level
+    centre, deviation = moments(data.y, observed)
+
+    mean_marks = [slot.mark for slot in slots(gp) if slot.name.startswith("mean")]
+    if not any(mark.role == "level" and not mark.fixed for mark in mean_marks):
+        # The mean cannot move to the data, so the kernel has to reach it.
+        prior = gp.framed(data).mean_at(data.X, outputs)
+        deviation = jnp.hypot(*moments(data.y - prior, observed))
+    size = jnp.where(centre + level == 0, 1, jnp.abs(centre + level))
+    deviation = jnp.where(deviation > 0, deviation, size)
+    variance = jnp.mean(deviation**2)
+    scales = Scales(data.X, origin, observed.any(axis=1), (data.y - centre)[:, 0], variance, guess)
+
+    level = Typical(*((a if outputs > 1 else a[0]) for a in (centre + level, deviation)))
+    changes: dict[str, Any] = {"kernel": _visit(gp.kernel, scales), **_own(gp, scales)}
+    if isinstance(gp.mean, means.Mean):
+        levels = {name: level for name, mark in gp.mean.marks if mark.role == "level"}
+        changes["mean"] = evolve(gp.mean, **_own(gp.mean, scales), **levels)
+    elif not isinstance(gp.mean, Function):
+        changes["mean"] = level
+
+    def complete(leaf: Any, slot: Any) -> Typical:
+        if not isinstance(leaf, Typical) or (slot.mark.fixed and not slot.mark.unset):
+            # A number of a user's own sets its own unit; a network's weights have none.
+            sized = slot.value.ndim == 0 and not slot.mark.fixed
+            return Typical(slot.value, jnp.maximum(jnp.abs(slot.value), 1) if sized else 1.0)
+        value, unit = (jnp.asarray(a, dtype) for a in (leaf.value, leaf.unit))
+        if not slot.mark.unset:  # A given value keeps its shape.
+            value, unit = (a.mean() if a.size > slot.value.size else a for a in (value, unit))
+            value = jnp.broadcast_to(value.squeeze(), slot.value.shape)
+        if slot.mark.bounds is not None:
+            value = jnp.clip(value, *(np.asarray(side, dtype) for side in slot.mark.bounds))
+        return Typical(value, unit)
+
+    return list(map(complete, jax.tree.leaves(evolve(gp, **changes)), slots(gp)))
+
+
+def fill(gp: GP, typical: list[Typical]) -> GP:
+    """The model with typical values in place of its unset ones."""
+
+    def choose(slot: Any, found: Typical) -> Array:
+        if not slot.mark.unset:
+            return slot.value
+        # A value that has been trained or replaced since it was left unset counts as given.
+        untouched = jnp.all(slot.value == slot.mark.placeholder)
+        return jnp.where(untouched, found.value, slot.value).astype(slot.value.dtype)
+
+    return all_set(jax.tree.unflatten(jax.tree.structure(gp), map(choose, slots(gp), typical)))
+
+
+@jax.jit
+def _initialize(gp: GP, data: Data) -> GP:
+    return fill(gp, typical_values(gp, data, Guess()))
+
+
+def initialize(gp: GP, X: ArrayLike, y: ArrayLike, *, mask: ArrayLike | None = None) -> GP:
+    """The model with its unset hyperparameters taken from the data, in the data's units.
+
+    An unset lengthscale becomes one for each column, the terms of a sum start at different scales,
+    and periods come from the periodogram. Given values are kept.
+
+    >>> jaxgp.initialize(jaxgp.GP(kernels.RBF()), [0, 20], [100, 106]).kernel
+    RBF(lengthscale=10, variance=9)
+    """
+    return _initialize(gp, beside(prepare(gp, X, y, None, mask), X, y))
