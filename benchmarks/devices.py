@@ -81,7 +81,8 @@ def run(sizes: list[int], largest_on_cpu: int) -> Iterator[dict]:
                     program = jax.jit(function).lower(*args).compile()
                     compiling = time.perf_counter() - began
                     _, warm, result = measure(
-                        lambda program=program, args=args: jax.block_until_ready(program(*args)), 0.3
+                        lambda program=program, args=args: jax.block_until_ready(program(*args)),
+                        0.3,
                     )
                     result = [np.asarray(leaf, float) for leaf in jax.tree.leaves(compared(result))]
                     reference = exact.get((name, n))
@@ -125,7 +126,9 @@ def plot(rows: list[dict], path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--sizes", type=int, nargs="+", default=[256, 1024, 4096, 16384])
     parser.add_argument("--largest-on-cpu", type=int, default=4096, help="skip larger n on the CPU")
     parser.add_argument("--merge", type=Path, nargs="+", help="combine these files; run nothing")

@@ -46,7 +46,9 @@ def many_fits(options: argparse.Namespace) -> None:
     X, y = map(jnp.asarray, map(np.stack, zip(*problems, strict=True)))
 
     def fit(X: jax.Array, y: jax.Array) -> jax.Array:
-        return jaxgp.optimize_hyperparams(jaxgp.GP(kernels.Matern52()), X, y).log_marginal_likelihood
+        return jaxgp.optimize_hyperparams(
+            jaxgp.GP(kernels.Matern52()), X, y
+        ).log_marginal_likelihood
 
     batched, single = jax.jit(jax.vmap(fit)), jax.jit(fit)
     first, together, values = measure(lambda: np.asarray(batched(X, y)), 0.1)

@@ -141,3 +141,12 @@ def cast_floats(tree: Any, dtype: np.dtype) -> Any:
         lambda x: jnp.asarray(x, dtype) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x,
         tree,
     )
+
+
+def beside(tree: Any, *inputs: Any) -> Any:
+    """Puts host arrays back on the device that the caller's arrays were committed to."""
+    for given in inputs:
+        if isinstance(given, jax.Array) and not is_traced(given) and given.committed:
+            devices = given.devices()
+            return jax.device_put(tree, *devices) if len(devices) == 1 else tree
+    return tree

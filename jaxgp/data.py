@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxgp import arrays
-from jaxgp.arrays import AnyArray
+from jaxgp.arrays import AnyArray, beside
 from jaxgp.parameters import evolve
 
 
@@ -58,7 +58,9 @@ class Data(eqx.Module):
         mask = xp.ones((len(self.X), 1), bool) if self.mask is None else self.mask
 
         def extend(array: Array) -> Array:
-            return xp.concatenate([array, xp.zeros((rows - len(array), array.shape[1]), array.dtype)])
+            return xp.concatenate(
+                [array, xp.zeros((rows - len(array), array.shape[1]), array.dtype)]
+            )
 
         return evolve(self, mask=mask).map_rows(extend)
 
@@ -69,22 +71,15 @@ def bucket(n: int) -> int:
     return -(-n // step) * step
 
 
-def beside(tree: Any, *inputs: Any) -> Any:
-    """Puts host arrays back on the device that the caller's arrays were committed to."""
-    for given in inputs:
-        if isinstance(given, Array) and not arrays.is_traced(given) and given.committed:
-            devices = given.devices()
-            return jax.device_put(tree, *devices) if len(devices) == 1 else tree
-    return tree
-
-
 def _like_y(value: Any, name: str, shape: tuple[int, int]) -> AnyArray:
     """One value for each row, or for each entry, of y."""
     array = arrays.as_real(value, name)
     if array.ndim == 0 and name == "y_var":
         return array + np.zeros((shape[0], 1), array.dtype)
     if array.shape not in (shape, shape[:1], (shape[0], 1)):
-        raise ValueError(f"{name} has shape {array.shape}, but y has {shape[0]} rows of {shape[1]}.")
+        raise ValueError(
+            f"{name} has shape {array.shape}, but y has {shape[0]} rows of {shape[1]}."
+        )
     return array.reshape(shape[0], -1)
 
 

@@ -11,7 +11,8 @@ from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxgp import arrays, means
-from jaxgp.data import Data, beside, observe
+from jaxgp.arrays import beside
+from jaxgp.data import Data, observe
 from jaxgp.kernels import Kernel
 from jaxgp.parameters import Function, Parameterized, evolve, hyperparameter
 from jaxgp.solvers import Dense, Solver

@@ -119,7 +119,9 @@ def hyperparameter(role: Role, *, per_column: bool = False) -> Any:
 def settle(given: Any, role: Role, name: str) -> tuple[Array, Mark]:
     """Checks a constructor's argument, and splits it into a leaf and a mark."""
     value, mark = (given.value, given.mark) if isinstance(given, Marked) else (given, Mark())
-    mark = dataclasses.replace(mark, role=role, unset=value is None, fixed=mark.fixed or role == "anchor")
+    mark = dataclasses.replace(
+        mark, role=role, unset=value is None, fixed=mark.fixed or role == "anchor"
+    )
     value = as_real(mark.placeholder if value is None else value, name)
     if is_traced(value):
         return (value if value.dtype.kind == "f" else value.astype(default_float())), mark

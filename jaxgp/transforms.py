@@ -25,7 +25,9 @@ def _to_natural(free: Array, mark: Mark) -> Array:
     low, high, has_low, has_high = _interval(mark)
     gap = jnp.exp(jnp.where(has_low ^ has_high, free, 0))
     between = low + (high - low) * jax.nn.sigmoid(free)
-    value = jnp.select([has_low & has_high, has_low, has_high], [between, low + gap, high - gap], free)
+    value = jnp.select(
+        [has_low & has_high, has_low, has_high], [between, low + gap, high - gap], free
+    )
     return value.astype(free.dtype)
 
 

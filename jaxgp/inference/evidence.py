@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxgp.arrays import is_traced
-from jaxgp.data import Data, beside
+from jaxgp.arrays import beside, is_traced
+from jaxgp.data import Data
 from jaxgp.model import GP
 from jaxgp.solvers.base import Problem, Solver
 

@@ -7,7 +7,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxgp.data import Data, beside
+from jaxgp.arrays import beside
+from jaxgp.data import Data
 from jaxgp.inference.evidence import evidence, pose, prepare, require_success
 from jaxgp.linalg.gaussian import LOG_2PI
 from jaxgp.model import GP

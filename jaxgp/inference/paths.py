@@ -37,7 +37,9 @@ def _targets(problem: Problem, state: State, key: Array, num: int) -> Array:
     variance = problem.noise + problem.kernel.white(X) + state.jitter
     deviation = jnp.sqrt(variance + jnp.finfo(X.dtype).tiny)[:, None]
     noise = deviation * jax.random.normal(jax.random.fold_in(key, 1), residual.shape, X.dtype)
-    return problem.masked((residual - _prior(problem.kernel, key, X, residual.shape[1]) - noise).T).T
+    return problem.masked(
+        (residual - _prior(problem.kernel, key, X, residual.shape[1]) - noise).T
+    ).T
 
 
 def updates(solver: Solver, problem: Problem, state: State, key: Array, num: int) -> State:

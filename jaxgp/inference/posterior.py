@@ -11,7 +11,8 @@ from jax import Array, lax
 from jaxtyping import ArrayLike, Float
 
 from jaxgp import arrays
-from jaxgp.data import Data, beside, bucket, in_order, locate, observe
+from jaxgp.arrays import beside
+from jaxgp.data import Data, bucket, in_order, locate, observe
 from jaxgp.inference import paths
 from jaxgp.inference.evidence import pose, prepare, require_success
 from jaxgp.kernels.base import terms
@@ -152,6 +153,8 @@ class Posterior(eqx.Module):
                     f"{name} has {theirs.shape[1]} columns, but the posterior has {ours.shape[1]}."
                 )
         capacity = self.capacity
+        if not arrays.is_traced(self.used) and self.used is not None and int(self.used) > capacity:
+            raise ValueError("This posterior lost rows when a traced update outgrew its capacity.")
         if not arrays.is_traced(self.used) and (size := int(self.size) + len(new.X)) > capacity:
             capacity = size if arrays.is_traced(self, new) else bucket(size)
         elif len(new.X) > capacity:
@@ -309,7 +312,9 @@ def posterior(
     if capacity is not None:
         used = len(data.X)
         if not isinstance(capacity, int | np.integer) or capacity < used:
-            raise ValueError(f"capacity must be a whole number, at least {used}, but is {capacity}.")
+            raise ValueError(
+                f"capacity must be a whole number, at least {used}, but is {capacity}."
+            )
         gp.solver.check(capacity, data.X.dtype)
         data = data.padded(capacity)
     result = condition(gp, beside(data, X, y), used, arrays.column_names(X))

@@ -78,7 +78,7 @@ class Kernel(Parameterized):
                 f"kernel(x, z) takes two single points, but got shapes {a.shape} and {b.shape}. "
                 "For a matrix, use kernel.gram(X, Z)."
             )
-        return _pair(*self._prepare(a.reshape(1, -1), b.reshape(1, -1)))
+        return _pair(*arrays.beside(self._prepare(a.reshape(1, -1), b.reshape(1, -1)), x, z))
 
     def gram(self, X: ArrayLike, Z: ArrayLike | None = None) -> Float[Array, "n m"]:
         """The matrix k(X, Z), or k(X, X). Points have shape `(n,)` or `(n, d)`.
@@ -87,7 +87,7 @@ class Kernel(Parameterized):
         [[1.0, 2.0], [2.0, 4.0]]
         """
         others = () if Z is None else (arrays.as_points(Z, "Z"),)
-        return _gram(*self._prepare(arrays.as_points(X), *others))
+        return _gram(*arrays.beside(self._prepare(arrays.as_points(X), *others), X, Z))
 
     def _prepare(self, *sets: arrays.AnyArray) -> tuple:
         if sets[0].shape[1] != sets[-1].shape[1]:

@@ -14,6 +14,8 @@ from jaxgp.kernels.radial import RBF
 from jaxgp.linalg.modes import Modes
 from jaxgp.parameters import Mark, Marked, fixed, hyperparameter
 
+_TURN = np.array([[0, 1], [-1, 0]])
+
 
 def phases(X: Array, period: Array) -> Array:
     """2π x / period for each column. The remainder is exact, so distant points lose nothing.
@@ -51,7 +53,10 @@ class Periodic(Stationary):
     def modes(self, lag: Array, harmonics: int) -> list[Modes]:
         # The jth harmonic has the share 2 exp(-z) Iⱼ(z) of the variance, where z = 1/lengthscale².
         z = per_column(self.lengthscale, lag[:, None], "lengthscale") ** -2
-        j, k = np.arange(harmonics + 1, dtype=lag.dtype)[:, None], np.arange(harmonics**2 // 16 + 24)
+        j, k = (
+            np.arange(harmonics + 1, dtype=lag.dtype)[:, None],
+            np.arange(harmonics**2 // 16 + 24),
+        )
         log_factorial = np.vectorize(lambda n: math.lgamma(n + 1))
         factors = (np.log(2) * (j > 0) - log_factorial(k) - log_factorial(k + j)).astype(lag.dtype)
         powers = (2 * k + j).astype(lag.dtype)
@@ -62,9 +67,14 @@ class Periodic(Stationary):
 
 def _rotations(angle: Array, deviation: Array) -> Modes:
     """Undamped waves: a pair of states for each row of `angle`."""
-    sine, cosine_less_one = jnp.sin(angle), -2 * jnp.sin(angle / 2) ** 2
-    rows = [jnp.stack([cosine_less_one, -sine], 1), jnp.stack([sine, cosine_less_one], 1)]
-    return Modes(jnp.stack(rows, 1), jnp.stack([deviation, 0 * deviation], 1))
+    change = _pairs(-2 * jnp.sin(angle / 2) ** 2, jnp.sin(angle), _TURN.astype(angle.dtype))
+    return Modes(change, deviation[:, None] * np.eye(1, 2, dtype=angle.dtype))
+
+
+def _pairs(even: Array, odd: Array, generator: Array | np.ndarray) -> Array:
+    """even · I + odd · generator, as `(blocks, 2, 2, lanes)`."""
+    eye = np.eye(2, dtype=even.dtype)[..., None]
+    return even[:, None, None] * eye + odd[:, None, None] * generator[..., None]
 
 
 class Cosine(Stationary):
@@ -139,9 +149,9 @@ class SHO(Stationary):
 
     def modes(self, lag: Array, harmonics: int) -> list[Modes]:
         damping, angle = self._scaled(lag[:, None])
-        even, odd = _damped_waves(damping, angle[:, 0])
-        change = jnp.array([[even + damping * odd, odd], [-odd, even - damping * odd]])
-        return [Modes(change[None], self.deviation * np.eye(1, 2, dtype=lag.dtype))]
+        generator = damping * np.diag([1, -1]).astype(lag.dtype) + _TURN.astype(lag.dtype)
+        change = _pairs(*_damped_waves(damping, angle.T), generator)
+        return [Modes(change, self.deviation * np.eye(1, 2, dtype=lag.dtype))]
 
 
 def SpectralMixture(

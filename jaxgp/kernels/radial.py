@@ -51,7 +51,9 @@ class Radial(Stationary):
 def _gamma(uniform: Array, shape: Array | float) -> tuple[Array, Array]:
     """Weighted draws from the gamma distribution of mean 1, with extra ones near 0."""
     root = jnp.sqrt(shape)
-    log_draw = jnp.log(1 + 6 / root + 8 / shape) + jnp.maximum(3 / shape, 4 / root) * jnp.log(uniform)
+    log_draw = jnp.log(1 + 6 / root + 8 / shape) + jnp.maximum(3 / shape, 4 / root) * jnp.log(
+        uniform
+    )
     return jnp.exp(log_draw), jnp.exp(shape * (1 + log_draw - jnp.exp(log_draw))) / uniform
 
 
@@ -118,7 +120,11 @@ class Matern(Radial):
     def modes(self, lag: Array, harmonics: int) -> list[Modes]:
         # The states are white noise filtered by the Laguerre functions, which are orthonormal.
         size = self.order + 1
-        t = math.sqrt(2 * size - 1) * lag / per_column(self.lengthscale, lag[:, None], "lengthscale")
+        t = (
+            math.sqrt(2 * size - 1)
+            * lag
+            / per_column(self.lengthscale, lag[:, None], "lengthscale")
+        )
         N = -2 * np.tri(size, k=-1, dtype=lag.dtype)
         series = N[..., None] * t + (N @ N / 2)[..., None] * t**2
         change = np.eye(size, dtype=lag.dtype)[..., None] * jnp.expm1(-t) + jnp.exp(-t) * series

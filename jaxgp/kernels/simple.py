@@ -88,6 +88,8 @@ class Polynomial(DotProduct):
 
     def random_features(self, key: Array, X: Array, count: int) -> Array:
         keys, shape = jax.random.split(key), (int(self.degree), count)
-        levels = jnp.sqrt(scalar(self.offset, "offset")) * jax.random.rademacher(keys[0], shape, X.dtype)
+        levels = jnp.sqrt(scalar(self.offset, "offset")) * jax.random.rademacher(
+            keys[0], shape, X.dtype
+        )
         planes = self._planes(keys[1], X, levels.size).reshape(len(X), *shape)
         return jnp.prod(levels + planes, axis=1)

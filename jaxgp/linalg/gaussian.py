@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxgp.linalg.matrices import Explicit, Symmetric
 from jaxgp.linalg.platforms import Tiling, per_platform, tiling
 from jaxgp.linalg.primitives import inner, matmul, whiten
-from jaxgp.linalg.sweep import Swept, inverse_diagonal, sweep, tile_coordinates, upper_factor
+from jaxgp.linalg.sweep import inverse_diagonal, sweep, tile_coordinates, upper_factor
 
 LOG_2PI = math.log(2 * math.pi)
 
@@ -123,7 +123,9 @@ def _swept_gradient(matrix: Symmetric, R: Array, cut: Tiling) -> tuple[Array, tu
         i, j, tile = item
         outer = alpha[i] * alpha[j].T if outputs == 1 else inner(alpha[i], alpha[j])
         cotangent = jnp.where(i == j, 0.5, 1) * (outer + outputs * tile)
-        part = pull_back(lambda m: m.off_diagonal(m.span(i, cut.side, n), m.span(j, cut.side, n)), cotangent)
+        part = pull_back(
+            lambda m: m.off_diagonal(m.span(i, cut.side, n), m.span(j, cut.side, n)), cotangent
+        )
         return jax.tree.map(operator.add, total, part), None
 
     on_diagonal = 0.5 * (jnp.sum(weights**2, axis=1) - outputs * inverse_diagonal(swept, n))

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
+from jaxgp.linalg import stretches
 from jaxgp.linalg.gaussian import LOG_2PI, with_gradient
-from jaxgp.linalg.modes import Modes, change, congruent_change, flip, loading, product, root
+from jaxgp.linalg.modes import Modes, change, congruent_change, eye, flip, product, root
 from jaxgp.linalg.platforms import Plan, per_platform
 from jaxgp.linalg.primitives import chunks
 
@@ -27,7 +27,7 @@ class Dynamics(eqx.Module):
     """A stationary linear state-space model."""
 
     @abc.abstractmethod
-    def __call__(self, lag: Array) -> list[Modes]:
+    def __call__(self, lag: Array) -> Modes:
         """Its modes over one step in each lane."""
 
 
@@ -40,33 +40,30 @@ class Series(NamedTuple):
     live: Array
 
 
-class _Summary(NamedTuple):
-    """A stretch, given the state x before it.
+class _Track(NamedTuple):
+    """A series in lanes, with its transitions less the identity, D, and its observation row, h."""
 
-    Its last state is N(Ax + b, C), and its data has a likelihood in x of exp(ηᵀx - ½ xᵀJx).
-    """
+    h: Array
+    D: Array
+    y: Array
+    noise: Array
+    live: Array
 
-    A: Array
-    b: Array
-    C: Array
-    J: Array
-    eta: Array
+    def scan(self, body: Callable, start: Any, extra: Any = None, *, reverse: bool = False) -> Any:
+        """Calls `body(carry, step, extra)` for each step of the stretches, all at once."""
 
+        def step(carry: Any, item: tuple) -> Any:
+            return body(carry, _Track(self.h, *item[0]), item[1])
 
-def _observation(dynamics: Dynamics, dtype: np.dtype) -> Array:
-    return loading(dynamics(jnp.zeros(1, dtype)))
-
-
-def _eye(size: int, dtype: np.dtype) -> np.ndarray:
-    return np.eye(size, dtype=dtype)[..., None]
+        return lax.scan(step, start, (self[1:], extra), reverse=reverse)
 
 
-def _lane_count(dynamics: Dynamics, series: Series, plan: Plan) -> int:
-    """Enough lanes to fill the vector units, and few enough for their matrices to stay in cache."""
-    states = jax.eval_shape(lambda d: _observation(d, series.y.dtype), dynamics).size
-    n, outputs = series.y.shape
-    lanes = min(plan.lanes / (states * (states + outputs)), plan.lanes_per_root * math.sqrt(n), n / 4)
-    return 2 ** int(math.log2(max(lanes, 1)))
+class _Innovation(NamedTuple):
+    """An observation's covariance with the state, and its surprise, both over its deviation."""
+
+    cross: Array
+    surprise: Array
+    deviation: Array
 
 
 def _into_lanes(array: Array, lanes: int) -> Array:
@@ -80,152 +77,133 @@ def _out_of_lanes(array: Array, n: int) -> Array:
     return jnp.moveaxis(array, -1, 0).reshape(-1, *array.shape[1:-1])[:n]
 
 
-def _predict(modes: list[Modes], mean: Array, covariance: Array) -> tuple[Array, Array]:
+def _lay_out(dynamics: Dynamics, series: Series, lanes: int) -> _Track:
+    lag, *rows = (_into_lanes(array, lanes) for array in series)
+    D = lax.map(jax.checkpoint(lambda lag: dynamics(lag).change, prevent_cse=False), lag)
+    return _Track(dynamics(lag[0, :1]).loading.reshape(1, -1, 1), D, *rows)
+
+
+def _per_platform(function: Callable[[int], Any], dynamics: Dynamics, series: Series) -> Any:
+    """`function(lanes)`: enough lanes to fill the vector units, and few enough to stay in cache."""
+    states = jax.eval_shape(lambda d, lag: d(lag).loading, dynamics, series.lag[:1]).size
+    n, outputs = series.y.shape
+
+    def lanes(plan: Plan) -> int:
+        fit = plan.lanes / (states * (states + outputs))
+        most = int(min(fit, plan.lanes_per_root * math.sqrt(n), n / 4))
+        # An odd number of cache lines keeps the rows of a matrix out of each other's cache sets.
+        return max(most, 1) if most < 16 else 16 * (most // 16) - 8
+
+    return per_platform(function, lanes)
+
+
+def _predict(D: Array, mean: Array, covariance: Array) -> tuple[Array, Array]:
     """One step ahead. What differs from the stationary covariance, the identity, decays."""
-    excess = covariance - _eye(len(mean), mean.dtype)
-    return mean + change(modes, mean), covariance + congruent_change(modes, excess)
+    excess = covariance - eye(len(mean), mean.dtype)
+    return mean + change(D, mean), covariance + congruent_change(D, excess)
 
 
-def _gain(h: Array, covariance: Array, step: Series) -> tuple[Array, Array]:
-    """The state's covariance with the observation, and that observation's precision."""
-    cross = flip(product(h, covariance))
-    variance = jnp.maximum(product(h, cross)[0, 0], 0) + step.noise
-    return cross, jnp.where(step.live, 1 / jnp.where(step.live, variance, 1), 0)
+def _observe(step: _Track, mean: Array, covariance: Array) -> tuple[tuple, _Innovation]:
+    """The belief after an observation. One that is missing has an infinite deviation."""
+    cross = flip(product(step.h, covariance))
+    variance = jnp.maximum(product(step.h, cross)[0, 0], 0) + step.noise
+    deviation = jnp.where(step.live, jnp.sqrt(jnp.where(step.live, variance, 1)), jnp.inf)
+    # XLA computes a quotient once, where it would compute a product again for every use.
+    cross, surprise = cross / deviation, (step.y - product(step.h, mean)) / deviation
+    belief = mean + cross * surprise, covariance - cross * flip(cross)
+    return belief, _Innovation(cross, surprise, deviation)
 
 
-def _summarise(dynamics: Dynamics, series: Series) -> _Summary:
-    h, (_, outputs, lanes) = _observation(dynamics, series.y.dtype), series.y.shape
+def _summarise(track: _Track) -> stretches.Summary:
+    def absorb(past: stretches.Summary, step: _Track, _: None) -> tuple:
+        A = past.A + change(step.D, past.A)
+        belief, new = _observe(step, *_predict(step.D, past.b, past.C))
+        reach = product(step.h, A) / new.deviation
+        information = past.J + flip(reach) * reach, past.eta + flip(reach) * new.surprise
+        return stretches.Summary(A - new.cross * reach, *belief, *information), None
 
-    def absorb(past: _Summary, step: Series) -> tuple[_Summary, None]:
-        modes = dynamics(step.lag)
-        A, (b, C) = past.A + change(modes, past.A), _predict(modes, past.b, past.C)
-        cross, precision = _gain(h, C, step)
-        gain, reach, surprise = cross * precision, product(h, A), step.y - product(h, b)
-        return _Summary(
-            A - gain * reach,
-            b + gain * surprise,
-            C - cross * flip(cross) * precision,
-            past.J + flip(reach) * reach * precision,
-            past.eta + flip(reach) * surprise * precision,
-        ), None
-
-    return lax.scan(absorb, _empty(h.size, outputs, lanes, h.dtype, anchored=True), series)[0]
+    start = stretches.empty(track.h.size, *track.y.shape[1:], track.h.dtype, anchored=True)
+    return track.scan(absorb, start)[0]
 
 
-def _empty(size: int, outputs: int, lanes: int, dtype: np.dtype, *, anchored: bool) -> _Summary:
-    """Stretches of no length. If `anchored`, the first starts from the stationary distribution."""
-    eye, first = _eye(size, dtype), (jnp.arange(lanes) == 0) & anchored
-    zeros = jnp.zeros((size, outputs, lanes), dtype)
-    return _Summary(eye * ~first, zeros, eye * first, 0 * eye * first, zeros)
+def _filter(track: _Track, summaries: stretches.Summary, keep: Callable) -> tuple:
+    """The log density, each stretch's final belief, and `keep(before, predicted, innovation)`."""
 
+    def absorb(carry: tuple, step: _Track, _: None) -> tuple:
+        total, before = carry
+        predicted = _predict(step.D, *before)
+        belief, new = _observe(step, *predicted)
+        normaliser = jnp.where(step.live, LOG_2PI / 2 + jnp.log(new.deviation), 0)
+        total -= product(new.surprise, flip(new.surprise))[0, 0] / 2 + len(step.y) * normaliser
+        return (total, belief), keep(before, predicted, new)
 
-def _discount(C: Array, J: Array) -> Array:
-    """(I + CJ)⁻¹, by rank-one updates whose denominators are at least 1."""
-
-    def update(T: Array, z: Array) -> tuple[Array, None]:
-        column = product(T, product(C, z[:, None]))
-        return T - column * product(z[None], T) / (1 + product(z[None], column)), None
-
-    return lax.scan(update, _eye(len(C), C.dtype) + 0 * C, root(J))[0]
-
-
-def _join(first: _Summary, second: _Summary) -> _Summary:
-    T = _discount(first.C, second.J)
-    ahead, back = product(second.A, T), flip(product(T, first.A))
-    C = product(product(ahead, first.C), flip(second.A))
-    J = product(back, product(second.J, first.A))
-    return _Summary(
-        product(ahead, first.A),
-        product(ahead, first.b + product(first.C, second.eta)) + second.b,
-        (C + flip(C)) / 2 + second.C,
-        (J + flip(J)) / 2 + first.J,
-        product(back, second.eta - product(second.J, first.b)) + first.eta,
-    )
-
-
-def _shifted(summaries: _Summary, by: Array | int) -> _Summary:
-    """Each lane gets the summary `by` lanes before it, or an empty one."""
-    size, outputs, lanes = summaries.b.shape
-    source = jnp.arange(lanes) - by
-    inside = (source >= 0) & (source < lanes)
-    empty = _empty(size, outputs, lanes, summaries.b.dtype, anchored=False)
-    return jax.tree.map(lambda a, e: jnp.where(inside, jnp.roll(a, by, -1), e), summaries, empty)
-
-
-def _beyond(summaries: _Summary, *, later: bool) -> _Summary:
-    """For each lane, the summary of all earlier stretches, or of all later ones."""
-    sign, lanes = -1 if later else 1, summaries.b.shape[-1]
-
-    def double(total: _Summary, reach: Array) -> tuple[_Summary, None]:
-        other = _shifted(total, sign * reach)
-        return _join(total, other) if later else _join(other, total), None
-
-    reaches = 2 ** np.arange((lanes - 1).bit_length(), dtype=np.int32)
-    return _shifted(lax.scan(double, summaries, reaches)[0], sign)
-
-
-def _entry(summaries: _Summary) -> tuple[Array, Array]:
-    """The mean and covariance of the state before each stretch."""
-    past = _beyond(summaries, later=False)
-    return past.b, past.C + _eye(len(past.C), past.C.dtype) * (jnp.arange(past.C.shape[-1]) == 0)
-
-
-def _exit(summaries: _Summary, mean: Array, covariance: Array) -> tuple[Array, Array]:
-    """The slope, and minus the curvature, of the later data's log density in the final mean."""
-    future = _beyond(summaries, later=True)
-    T = flip(_discount(covariance, future.J))
-    curvature = product(T, future.J)
-    return product(T, future.eta - product(future.J, mean)), (curvature + flip(curvature)) / 2
-
-
-def _filter(dynamics: Dynamics, series: Series, belief: tuple, probe: Array | None = None) -> tuple:
-    """Each stretch's log density and final belief, and with a probe, what the smoother needs."""
-    h = _observation(dynamics, series.y.dtype)
-
-    def absorb(carry: tuple, step: Series) -> tuple:
-        total, belief = carry
-        mean, covariance = _predict(dynamics(step.lag), *belief)
-        cross, precision = _gain(h, covariance, step)
-        surprise = step.y - product(h, mean)
-        log_variance = LOG_2PI * step.live.astype(h.dtype) - jnp.log(precision + ~step.live)
-        total -= 0.5 * (precision * product(surprise, flip(surprise))[0, 0] + len(step.y) * log_variance)
-        kept = None
-        if probe is not None:
-            kept = cross, precision, surprise, product(probe, mean), product(probe, covariance)
-        mean += cross * precision * surprise
-        return (total, (mean, covariance - cross * flip(cross) * precision)), kept
-
-    start = (jnp.zeros_like(series.noise[0]), belief)
-    (total, belief), kept = lax.scan(jax.checkpoint(absorb, prevent_cse=False), start, series)
+    start = jnp.zeros_like(track.noise[0]), stretches.entry(summaries)
+    (total, belief), kept = track.scan(absorb, start)
     return total.sum(), belief, kept
 
 
-def _in_lanes(function: Callable, dynamics: Dynamics, series: Series) -> Any:
-    """`function(dynamics, series)`, with the series cut into as many lanes as suit the platform."""
-    return per_platform(
-        lambda lanes: function(dynamics, Series(*(_into_lanes(a, lanes) for a in series))),
-        lambda plan: _lane_count(dynamics, series, plan),
-    )
+def _unobserve(h: Array, new: _Innovation, slope: Array, curvature: Array) -> tuple:
+    """Takes the slope and minus the curvature of the later data's density back past an observation.
+
+    This is the Bryson-Frazier recursion, which inverts nothing. It also gives the observation's
+    entry of K⁻¹y, its diagonal entry of K⁻¹, and the curvature times its gain.
+    """
+    cross = flip(new.cross)
+    weights = (new.surprise - product(cross, slope)) / new.deviation
+    pulled = product(cross, curvature) / new.deviation
+    precision = (1 / new.deviation + product(pulled, new.cross)) / new.deviation
+    curvature = curvature - (flip(h) * pulled + flip(pulled) * h) + flip(h) * h * precision
+    return (slope + flip(h) * weights, curvature), weights, precision[0, 0], pulled
+
+
+def _unpredict(D: Array, slope: Array, curvature: Array) -> tuple[Array, Array]:
+    return slope + change(flip(D), slope), curvature + congruent_change(flip(D), curvature)
 
 
 def _value(args: tuple[Dynamics, Series]) -> Array:
-    return _in_lanes(lambda d, s: _filter(d, s, _entry(_summarise(d, s)))[0], *args)
+    def run(lanes: int) -> Array:
+        track = _lay_out(*args, lanes)
+        return _filter(track, _summarise(track), lambda *_: None)[0]
+
+    return _per_platform(run, *args)
+
+
+def _swept_gradient(track: _Track) -> tuple[Array, tuple]:
+    """The log density, and its gradient by h, D, y and the noise, from one pass of the smoother."""
+    outputs, (blocks, size) = track.y.shape[1], track.D.shape[1:3]
+
+    def step_back(carry: tuple, step: _Track, kept: tuple) -> tuple:
+        (later, (mean, covariance), by_h), (before, new) = carry, kept
+        (slope, curvature), weights, precision, pulled = _unobserve(step.h, new, *later)
+        by_h += product(mean + product(covariance, later[0]), flip(weights))
+        by_h -= outputs * (new.cross / new.deviation - product(covariance, flip(pulled)))
+        by_noise = (product(weights, flip(weights))[0, 0] - outputs * precision) / 2
+
+        # With E the covariance less I, the gradient by A is slope (mean + E Aᵀslope)ᵀ - curvature A E.
+        earlier = _unpredict(step.D, slope, curvature)
+        excess = before[1] - eye(blocks * size, slope.dtype)
+        state = before[0] + product(excess, earlier[0])
+        left, right, bent, moved = (
+            M.reshape(blocks, size, *M.shape[1:])
+            for M in (slope, state, curvature, flip(excess + change(step.D, excess)))
+        )
+        by_D = product(left, flip(right)) - outputs * product(bent, flip(moved))
+        return (earlier, before, by_h), (by_D, -weights[0], by_noise)
+
+    summaries = _summarise(track)
+    value, belief, kept = _filter(track, summaries, lambda before, _, new: (before, new))
+    start = stretches.outlook(summaries, *belief), belief, jnp.zeros_like(belief[0][:, :1])
+    (_, _, by_h), (by_D, by_y, by_noise) = track.scan(step_back, start, kept, reverse=True)
+    return value, (flip(by_h.sum(-1, keepdims=True)), by_D, by_y, by_noise)
 
 
 def _value_and_gradient(args: tuple[Dynamics, Series]) -> tuple[Array, Any]:
-    """Only the second pass is differentiated: the summaries give the cotangent at each lane's end."""
+    def run(lanes: int) -> tuple[Array, Any]:
+        track, back = eqx.filter_vjp(lambda args: _lay_out(*args, lanes), args)
+        value, gradient = _swept_gradient(track)
+        return value, back(_Track(*gradient, None))[0]  # type: ignore[call-arg]
 
-    def run(dynamics: Dynamics, series: Series) -> tuple[Array, Any]:
-        summaries = _summarise(dynamics, series)
-        entry = _entry(summaries)
-        (value, belief), back = eqx.filter_vjp(lambda *a: _filter(*a, entry)[:2], dynamics, series)
-        slope, curvature = _exit(summaries, *belief)
-        by_covariance = 0.5 * (product(slope, flip(slope)) - slope.shape[1] * curvature)
-        by_dynamics, by_series = back((jnp.ones_like(value), (slope, by_covariance)))
-        return value, (by_dynamics, jax.tree.map(lambda a: _out_of_lanes(a, n), by_series))
-
-    n = len(args[1].y)
-    return _in_lanes(run, *args)
+    return _per_platform(run, *args)
 
 
 def log_density(dynamics: Dynamics, series: Series) -> Array:
@@ -243,50 +221,51 @@ class Smoothed(NamedTuple):
 
 
 def smooth(dynamics: Dynamics, series: Series, probe: Array) -> Smoothed:
-    """The posterior of `probe · state`, by the Bryson-Frazier recursion, which inverts nothing."""
-    h, n = _observation(dynamics, series.y.dtype), len(series.y)
+    """The posterior of `probe · state`, keeping one vector and no matrix for each time."""
+    probe = probe.reshape(1, -1, 1)
 
-    def step_back(carry: tuple, item: tuple) -> tuple:
-        (slope, curvature), (lag, (cross, precision, surprise, mean, probed)) = carry, item
-        gain = flip(cross) * precision
-        weights, pulled = surprise * precision - product(gain, slope), product(gain, curvature)
-        own = precision + product(pulled, flip(gain))
-        slope = slope + flip(h) * weights
-        curvature = curvature - (flip(h) * pulled + flip(pulled) * h) + flip(h) * h * own
-        variance = product(probe - product(probed, curvature), flip(probed))
-        found = Smoothed((mean + product(probed, slope))[0], variance[0, 0], weights[0], own[0, 0])
-        modes = dynamics(lag)
-        slope += change(modes, slope, transpose=True)
-        return (slope, curvature + congruent_change(modes, curvature, transpose=True)), found
+    def keep(_: tuple, predicted: tuple, new: _Innovation) -> tuple:
+        return new, product(probe, predicted[0]), product(probe, predicted[1])
 
-    def run(dynamics: Dynamics, series: Series) -> Smoothed:
-        summaries = _summarise(dynamics, series)
-        _, belief, kept = _filter(dynamics, series, _entry(summaries), probe)
-        found = lax.scan(step_back, _exit(summaries, *belief), (series.lag, kept), reverse=True)[1]
-        return Smoothed(*(_out_of_lanes(a, n) for a in found))
+    def step_back(later: tuple, step: _Track, kept: tuple) -> tuple:
+        new, mean, probed = kept
+        (slope, curvature), weights, precision, _ = _unobserve(step.h, new, *later)
+        variance = product(probe - product(probed, curvature), flip(probed))[0, 0]
+        found = Smoothed((mean + product(probed, slope))[0], variance, weights[0], precision)
+        return _unpredict(step.D, slope, curvature), found
 
-    return _in_lanes(run, dynamics, series)
+    def run(lanes: int) -> Smoothed:
+        track = _lay_out(dynamics, series, lanes)
+        summaries = _summarise(track)
+        _, belief, kept = _filter(track, summaries, keep)
+        found = track.scan(step_back, stretches.outlook(summaries, *belief), kept, reverse=True)[1]
+        return Smoothed(*(_out_of_lanes(array, len(series.y)) for array in found))
+
+    return _per_platform(run, dynamics, series)
 
 
 def simulate(dynamics: Dynamics, lag: Array, key: Array, num: int) -> Array:
     """Draws from the prior, of shape `(n, num)`."""
-    h, n = _observation(dynamics, lag.dtype), len(lag)
-    keys = jax.random.split(key)
+    series, keys = (
+        Series(lag, jnp.zeros((len(lag), num), lag.dtype), lag, lag),
+        jax.random.split(key),
+    )
 
-    def run(dynamics: Dynamics, series: Series) -> Array:
-        steps, _, lanes = series.y.shape
-        empty = _empty(h.size, num, lanes, lag.dtype, anchored=True)
+    def run(lanes: int) -> Array:
+        track = _lay_out(dynamics, series, lanes)
+        start = stretches.empty(track.h.size, num, lanes, lag.dtype, anchored=True)
 
-        def advance(carry: tuple, item: tuple) -> tuple:
-            modes, shocks = dynamics(item[0]), jax.random.normal(item[1], empty.b.shape, lag.dtype)
-            b, spread = _predict(modes, carry[1], empty.J)
-            A, b = carry[0] + change(modes, carry[0]), b + product(flip(root(spread)), shocks)
-            return (A, b), (product(h, A), product(h, b))
+        def shocks(key: Array) -> Array:
+            return jax.random.normal(key, start.b.shape, lag.dtype)
 
-        first = product(empty.C, jax.random.normal(keys[0], empty.b.shape, lag.dtype))
-        items = series.lag, jax.random.split(keys[1], steps)
-        (A, b), (reach, own) = lax.scan(advance, (empty.A, first), items)
-        entry, _ = _entry(empty._replace(A=A, b=b))
-        return _out_of_lanes((own + product(reach, entry[None]))[:, 0], n)
+        def advance(carry: tuple, step: _Track, key: Array) -> tuple:
+            b, spread = _predict(step.D, carry[1], start.J)
+            A, b = carry[0] + change(step.D, carry[0]), b + product(flip(root(spread)), shocks(key))
+            return (A, b), (product(step.h, A), product(step.h, b))
 
-    return _in_lanes(run, dynamics, Series(lag, jnp.zeros((n, num), lag.dtype), lag, lag))
+        first = start.A, product(start.C, shocks(keys[0]))
+        (A, b), (reach, own) = track.scan(advance, first, jax.random.split(keys[1], len(track.y)))
+        entry, _ = stretches.entry(start._replace(A=A, b=b))
+        return _out_of_lanes((own + product(reach, entry[None]))[:, 0], len(lag))
+
+    return _per_platform(run, dynamics, series)

@@ -22,6 +22,11 @@ def product(A: Array, B: Array) -> Array:
     return functools.reduce(operator.add, terms)
 
 
+def eye(size: int, dtype: np.dtype) -> np.ndarray:
+    """The identity in every lane."""
+    return np.eye(size, dtype=dtype)[..., None]
+
+
 def flip(A: Array) -> Array:
     """The transpose in each lane."""
     return jnp.swapaxes(A, -2, -3)
@@ -66,23 +71,27 @@ class Modes(NamedTuple):
         return Modes(change.reshape(p * q, a * b, a * b, -1), loading.reshape(p * q, a * b))
 
 
-def loading(modes: list[Modes]) -> Array:
-    """The observation row, of shape `(1, states, 1)`."""
-    return jnp.concatenate([group.loading.ravel() for group in modes])[None, :, None]
+def merge(groups: list[Modes]) -> Modes:
+    """The modes of a sum. Smaller blocks get idle states, since uniform arrays run far faster."""
+    size = max(group.loading.shape[1] for group in groups)
+
+    def padded(group: Modes) -> Modes:
+        extra = (0, size - group.loading.shape[1])
+        change = jnp.pad(group.change, ((0, 0), extra, extra, (0, 0)))
+        return Modes(change, jnp.pad(group.loading, ((0, 0), extra)))
+
+    return Modes(*map(jnp.concatenate, zip(*map(padded, groups), strict=True)))
 
 
-def change(modes: list[Modes], M: Array, *, transpose: bool = False) -> Array:
-    """(A - I) M, or (A - I)ᵀ M, for the transition A and M of shape `(states, columns, lanes)`."""
-    pieces, start = [], 0
-    for D, row in modes:
-        rows = M[start : start + row.size].reshape(*row.shape, *M.shape[1:])
-        moved = product(flip(D) if transpose else D, rows)
-        pieces.append(moved.reshape(row.size, *moved.shape[2:]))
-        start += row.size
-    return jnp.concatenate(pieces)
+def change(D: Array, M: Array) -> Array:
+    """The block-diagonal D times M, which has shape `(states, columns, lanes)`."""
+    moved = product(D, M.reshape(*D.shape[:2], *M.shape[1:]))
+    return moved.reshape(len(M), *moved.shape[2:])
 
 
-def congruent_change(modes: list[Modes], M: Array, *, transpose: bool = False) -> Array:
-    """A M Aᵀ - M, or Aᵀ M A - M, for a symmetric M."""
-    half = change(modes, M, transpose=transpose)
-    return half + flip(half) + change(modes, flip(half), transpose=transpose)
+def congruent_change(D: Array, M: Array) -> Array:
+    """A M Aᵀ - M, for A = I + D and a symmetric M."""
+    half = change(D, M)
+    if len(M) > 2:  # XLA computes a quotient once, and would compute `half` again for each use.
+        half = half / (1 + 0 * D[0, 0, 0])
+    return half + flip(half) + change(D, flip(half))

@@ -63,7 +63,7 @@ PLANS = {
         batch=0,  # Batched LAPACK calls can deadlock in JAX 0.10.
         solve=2**31,
         entries=2**17,
-        lanes=2**14,
+        lanes=12_000,
         lanes_per_root=2,
     ),
 }

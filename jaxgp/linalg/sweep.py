@@ -57,7 +57,9 @@ def _position(i: Any, j: Any, count: int) -> Any:
 def _get(stack: Any, index: Any) -> Any:
     if isinstance(index, int):
         return stack[index]
-    return lax.dynamic_index_in_dim(jnp.asarray(stack), index, 0, False, allow_negative_indices=False)
+    return lax.dynamic_index_in_dim(
+        jnp.asarray(stack), index, 0, False, allow_negative_indices=False
+    )
 
 
 def _put(stack: Any, item: Array, index: Any) -> Any:

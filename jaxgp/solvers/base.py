@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import ClassVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -68,7 +67,9 @@ class Covariance(Symmetric):
         variances = self.kernel.diagonal(self.X)
         if self.mask is None:
             return jnp.mean(variances)
-        return jnp.sum(variances, where=self.mask) / jnp.maximum(self.mask.sum(dtype=self.X.dtype), 1)
+        return jnp.sum(variances, where=self.mask) / jnp.maximum(
+            self.mask.sum(dtype=self.X.dtype), 1
+        )
 
     def live(self) -> Array | None:
         return self.mask

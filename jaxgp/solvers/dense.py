@@ -65,7 +65,9 @@ def _memory() -> float:
     """The bytes that the default device has."""
     if stats := jax.local_devices()[0].memory_stats():
         return stats["bytes_limit"]
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else np.inf
+    return (
+        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else np.inf
+    )
 
 
 class Dense(Solver):
@@ -89,7 +91,9 @@ class Dense(Solver):
     ) -> tuple[Array, Array, Array]:
         def describe(free: Array) -> tuple[Covariance, Array]:
             problem = pose(free)[1]
-            return Covariance(problem.kernel, problem.X, problem.noise, problem.mask), problem.residual
+            return Covariance(
+                problem.kernel, problem.X, problem.noise, problem.mask
+            ), problem.residual
 
         return information.score(describe, free)
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxgp.kernels.base import Kernel, terms
 from jaxgp.linalg import kalman
-from jaxgp.linalg.modes import Modes, loading
+from jaxgp.linalg.modes import Modes, merge
 from jaxgp.linalg.primitives import matmul
 from jaxgp.parameters import evolve
 from jaxgp.solvers.base import Problem, Solver, State
@@ -18,33 +18,38 @@ class _Dynamics(kalman.Dynamics):
     kernel: Kernel
     harmonics: int = eqx.field(static=True)
 
-    def __call__(self, lag: Array) -> list[Modes]:
-        # White noise alone has no state, and gets one that nothing observes.
-        silent = Modes(0 * lag[None, None, None], jnp.zeros((1, 1), lag.dtype))
-        return self.kernel.modes(lag, self.harmonics) or [silent]
-
-    def probe(self, term: int | None, dtype: np.dtype) -> Array:
-        """The observation row of one term of the sum, or of all."""
-        lag = jnp.zeros(1, dtype)
+    def __call__(self, lag: Array, term: int | None = None) -> Modes:
+        """With `term`, only that term of the sum is observed."""
         groups = [
             group._replace(loading=group.loading * (term in (None, index)))
             for index, part in enumerate(terms(self.kernel))
             for group in part.modes(lag, self.harmonics)
         ]
-        return loading(groups or self(lag))
+        # White noise alone has no state, and gets one that nothing observes.
+        return merge(groups or [Modes(0 * lag[None, None, None], jnp.zeros((1, 1), lag.dtype))])
+
+    def probe(self, term: int | None, dtype: np.dtype) -> Array:
+        """The observation row of one term of the sum, or of all."""
+        return self(jnp.zeros(1, dtype), term).loading
 
 
 def _times(X: Array) -> Array:
     if X.shape[1] != 1:
-        raise ValueError(f"StateSpace takes one column, but X has {X.shape[1]}. Use solvers.Dense().")
+        raise ValueError(
+            f"StateSpace takes one column, but X has {X.shape[1]}. Use solvers.Dense()."
+        )
     return X[:, 0]
 
 
-def _order(times: Array) -> Array:
-    """The permutation that sorts the times. It is quick if they are in order already."""
-    times, index = lax.stop_gradient(times), jnp.arange(len(times), dtype=jnp.int32)
-    in_order = jnp.all(times[1:] >= times[:-1])
-    return lax.cond(in_order, lambda: index, lambda: lax.sort((times, index), num_keys=1)[1])
+def _sorted(times: Array, *rows: Array) -> tuple[Array, ...]:
+    """The order of the times, then they and the rows in it. It is quick if they are in order."""
+    still, index = lax.stop_gradient(times), jnp.arange(len(times), dtype=jnp.int32)
+
+    def sort() -> tuple[Array, ...]:
+        order = lax.sort((still, index), num_keys=1)[1]
+        return order, *(array[order] for array in (times, *rows))
+
+    return lax.cond(jnp.all(still[1:] >= still[:-1]), lambda: (index, times, *rows), sort)
 
 
 def _lags(times: Array) -> Array:
@@ -76,8 +81,8 @@ def _series(problem: Problem, X: Array | None = None) -> tuple[kalman.Series, Ar
         # A masked row may be at any time. Putting it at the last before it keeps the order.
         still = lax.stop_gradient(times)
         times = jnp.where(live, times, lax.cummax(still))
-    order = _order(times)
-    return kalman.Series(_lags(times[order]), *(a[order] for a in rows)), order
+    order, times, *rows = _sorted(times, *rows)
+    return kalman.Series(_lags(times), *rows), order
 
 
 class StateSpaceState(State):
@@ -121,7 +126,9 @@ class StateSpaceState(State):
         keys, residual = jax.random.split(key), jnp.tile(self.residual, num)
         everywhere = jnp.concatenate([problem.X, X])
         prior = self.solver.sample_prior(problem.kernel, keys[0], everywhere, residual.shape[1]).T
-        noise = jnp.sqrt(problem.noise)[:, None] * jax.random.normal(keys[1], residual.shape, X.dtype)
+        noise = jnp.sqrt(problem.noise)[:, None] * jax.random.normal(
+            keys[1], residual.shape, X.dtype
+        )
         misfit = residual - prior[: len(residual)] - noise
         draws = prior[len(residual) :] + self._smoothed(problem, misfit, X).mean
         return draws.reshape(len(X), num, -1).transpose(1, 0, 2)
@@ -168,8 +175,8 @@ class StateSpace(Solver):
         return evolve(state, residual=residual)
 
     def sample_prior(self, kernel: Kernel, key: Array, X: Array, num: int) -> Array:
-        keys, order = jax.random.split(key), _order(_times(X))
-        draws = kalman.simulate(self.dynamics(kernel), _lags(X[order, 0]), keys[0], num)
+        keys, (order, times) = jax.random.split(key), _sorted(_times(X))
+        draws = kalman.simulate(self.dynamics(kernel), _lags(times), keys[0], num)
         white = jnp.sqrt(kernel.white(X[:1])) * jax.random.normal(keys[1], draws.shape, X.dtype)
         return (_restored(draws, order) + white).T + self._truncation(kernel, X[:1])
 

@@ -76,7 +76,9 @@ class Fit(eqx.Module):
 
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self.status_code):
-            return f"Fit(status={self.status}, log_marginal_likelihood={self.log_marginal_likelihood})"
+            return (
+                f"Fit(status={self.status}, log_marginal_likelihood={self.log_marginal_likelihood})"
+            )
         posterior = self.posterior
         lines = [
             f"Fit to {int(posterior.size):,} rows: {_REASONS[self.status]}, after {self.steps} steps",

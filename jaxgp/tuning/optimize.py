@@ -14,7 +14,8 @@ from jaxtyping import ArrayLike
 from tqdm import tqdm
 
 from jaxgp import arrays
-from jaxgp.data import Data, beside, bucket
+from jaxgp.arrays import beside
+from jaxgp.data import Data, bucket
 from jaxgp.inference.evidence import log_marginal_likelihood, prepare, require_success
 from jaxgp.inference.posterior import condition
 from jaxgp.model import GP
@@ -73,7 +74,9 @@ def _check_request(data: Data, rules: Rules) -> None:
         raise ValueError("mask is false everywhere, so there is nothing to fit.")
     size = np.abs(values).max()
     if values.dtype == np.float32 and size and not 1e-12 < size < 1e15:
-        raise ValueError(f"float32 cannot hold the variance of y near {size:.3g}. {arrays.ENABLE_X64}")
+        raise ValueError(
+            f"float32 cannot hold the variance of y near {size:.3g}. {arrays.ENABLE_X64}"
+        )
 
 
 def optimize_hyperparams(

@@ -102,7 +102,13 @@ def quasi_newton(
         return _start(params, _Model(0 * params, curvature, pairs, pairs, 1.5 * one, one))
 
     def update(
-        gradient: Any, state: Any, params: Any = None, *, value: Array, curvature: Any = None, **_: Any
+        gradient: Any,
+        state: Any,
+        params: Any = None,
+        *,
+        value: Array,
+        curvature: Any = None,
+        **_: Any,
     ) -> tuple[Array, Search]:
         old: _Model = state.memory
         first = jnp.isinf(state.loss)
@@ -116,10 +122,14 @@ def quasi_newton(
         is_local = ~better | (length < 0.7) if curved else True
         remember = finite & (matmul(step, change) > 0) & is_local
         steps, changes = (
-            jnp.where(remember, jnp.concatenate([new[None], past[:-1]]), 0 * past if curved else past)
+            jnp.where(
+                remember, jnp.concatenate([new[None], past[:-1]]), 0 * past if curved else past
+            )
             for new, past in ((step, old.steps), (change, old.changes))
         )
-        radius = jnp.where(gain > 0.25 * old.promised, jnp.minimum(2 * old.radius, largest), old.radius)
+        radius = jnp.where(
+            gain > 0.25 * old.promised, jnp.minimum(2 * old.radius, largest), old.radius
+        )
         radius = jnp.where(first, old.radius, jnp.where(better, radius, length / 3))
         best, loss, gradient, curvature = _select(
             better,
@@ -139,7 +149,9 @@ def quasi_newton(
         if curved:
             plain = model._replace(steps=steps[:0], changes=changes[:0])
             outlook = -0.5 * matmul(gradient, _direction(plain, free, jnp.asarray(largest)))
-        settled = (promised < tolerance) & ((outlook < 10 * tolerance) | (better & (gain < tolerance) & (radius >= 1)))
+        settled = (promised < tolerance) & (
+            (outlook < 10 * tolerance) | (better & (gain < tolerance) & (radius >= 1))
+        )
         # Steps too short to change the loss show how much of it is rounding error.
         stuck = ~better & (old.promised < tolerance) & (radius < 1e-2)
         drowned = finite & (outlook < jnp.maximum(10 * jnp.abs(gain), 1e-2))
@@ -195,8 +207,12 @@ def guarded(
         status = jnp.select(
             [jnp.isinf(loss), flat, caution < 1e-6], [NON_FINITE, CONVERGED, STALLED], RUNNING
         )
-        advanced = jax.tree.map(lambda new, old: jnp.asarray(new, jnp.result_type(old)), advanced, memory)
-        target, memory = _select(sound, (target, (advanced, caution)), (best, (memory, caution / 2)))
+        advanced = jax.tree.map(
+            lambda new, old: jnp.asarray(new, jnp.result_type(old)), advanced, memory
+        )
+        target, memory = _select(
+            sound, (target, (advanced, caution)), (best, (memory, caution / 2))
+        )
         return target - params, Search(best, loss, status.astype(jnp.int32), memory)
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]

@@ -40,7 +40,9 @@ def strongest_periods(x: Array, y: Array, live: Array) -> Array:
     index = jnp.arange(len(power), dtype=x.dtype)
     before, after = jnp.roll(power, 1), jnp.roll(power, -1)
     usable = (index >= oversampling) & (index <= oversampling * nyquist)
-    height, peak = lax.top_k(jnp.where(usable & (power > before) & (power >= after), power, 0), PEAKS)
+    height, peak = lax.top_k(
+        jnp.where(usable & (power > before) & (power >= after), power, 0), PEAKS
+    )
     vertex = (before - after) / jnp.where(power > before, 2 * (before + after) - 4 * power, 1)
     cycles = (index + jnp.clip(vertex, -0.5, 0.5))[peak] / oversampling
     return span / jnp.where(height > 0, cycles, 1 + jnp.arange(PEAKS, dtype=x.dtype))

@@ -119,7 +119,9 @@ class Course(eqx.Module):
         rules, index = self.rules, np.arange(len(runners.point))
         is_restart = index >= len(index) - rules.restarts
         loss = jnp.where(is_restart, jnp.inf, runners.search.loss)
-        rank = jnp.sum((loss < loss[:, None]) | (loss == loss[:, None]) & (index < index[:, None]), 1)
+        rank = jnp.sum(
+            (loss < loss[:, None]) | (loss == loss[:, None]) & (index < index[:, None]), 1
+        )
         kept, allowed = np.array([*rules.rounds, (1, rules.max_steps)], np.int32).T[..., None]
         protected = is_restart | (index == 0) & rules.favourite
         due = (protected | (rank < kept)) & (runners.steps < np.minimum(allowed, rules.max_steps))
@@ -130,7 +132,12 @@ class Course(eqx.Module):
         """One evaluation, and the optimiser's answer to it."""
         value, gradient, curvature = self.evaluate(runner.point)
         updates, search = self.optimizer().update(
-            gradient, runner.search, runner.point, value=value, curvature=curvature, value_fn=self.loss
+            gradient,
+            runner.search,
+            runner.point,
+            value=value,
+            curvature=curvature,
+            value_fn=self.loss,
         )
         point = jnp.clip(runner.point + updates, self.space.lower, self.space.upper)
         assert isinstance(search, Search)
@@ -146,7 +153,9 @@ def advance(course: Course, runners: Runner, budget: Any) -> tuple[Runner, Array
         runners, spent, _, chosen = carry
         runner = course.step(jax.tree.map(lambda leaf: leaf[chosen], runners))
         runners = jax.tree.map(
-            lambda batch, leaf: lax.dynamic_update_index_in_dim(batch, leaf, chosen, 0), runners, runner
+            lambda batch, leaf: lax.dynamic_update_index_in_dim(batch, leaf, chosen, 0),
+            runners,
+            runner,
         )
         return runners, spent + 1, *course.next_up(runners)
 

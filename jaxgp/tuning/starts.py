@@ -14,7 +14,8 @@ from jax import Array
 from jaxtyping import ArrayLike
 
 from jaxgp import kernels, means
-from jaxgp.data import Data, beside
+from jaxgp.arrays import beside
+from jaxgp.data import Data
 from jaxgp.inference.evidence import prepare
 from jaxgp.kernels.base import Kernel, Mapped, On
 from jaxgp.kernels.oscillating import SHO

@@ -1,0 +1,158 @@
+"""The contract that every solver keeps with `Dense`, and what is particular to each."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close, assert_moments
+from jax.flatten_util import ravel_pytree
+
+import jaxgp
+from jaxgp import kernels as k
+from jaxgp import solvers
+
+KEY = jax.random.key(0)
+RNG = np.random.default_rng(0)
+T = RNG.uniform(0, 30, 157)
+T[5] = T[9]
+Y, Y_VAR, MASK = (
+    np.sin(T) + 0.2 * RNG.normal(size=157),
+    RNG.uniform(0, 0.1, 157),
+    RNG.random(157) > 0.2,
+)
+TEST = np.r_[RNG.uniform(-2, 32, 6), T[3]]
+
+
+def pair(kernel, solver, noise=0.05, mean=0.3):
+    return jaxgp.GP(kernel, noise, mean, solver=solver), jaxgp.GP(kernel, noise, mean)
+
+
+def answers(gp, X, y, y_var, Z):
+    posterior = jaxgp.posterior(gp, X, y, y_var=y_var, mask=MASK)
+    return {
+        "gradient": jax.value_and_grad(
+            lambda gp, y, y_var: jaxgp.log_marginal_likelihood(gp, X, y, y_var=y_var, mask=MASK),
+            range(3),
+        )(gp, y, y_var),
+        "predict": posterior.predict(Z, include_noise=True),
+        "covariance": posterior.predict(Z, full_cov=True),
+        "components": posterior.components(Z),
+        "loo": [a[MASK] for a in posterior.loo()],
+    }
+
+
+CONTRACT = {
+    "StateSpace": lambda: (
+        k.Matern32(2.0) * k.Cosine(5.0) + k.White(0.01),
+        solvers.StateSpace(),
+        1e-8,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CONTRACT)
+def test_contract(name):
+    kernel, solver, tolerance = CONTRACT[name]()
+    ours, dense = pair(kernel, solver, mean=jaxgp.means.Linear(0.01, 0.3))
+    args = T, np.where(MASK, Y, np.nan), Y_VAR, TEST
+    assert_close(jax.jit(answers)(ours, *args), jax.jit(answers)(dense, *args), tolerance)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda: k.Matern12(2.0) + k.Matern52(3.0, 2.0) + 0.4,
+        lambda: k.SHO(4.0, 3.0) + k.SHO(4.0, 0.5) + k.SHO(4.0, 0.1).on(0),
+        lambda: k.Periodic(0.7, 2.0, 6.0) * k.Matern12(20.0),
+    ],
+    ids=["Matern", "SHO", "Periodic"],
+)
+def test_state_space_value_and_gradient_for_each_kernel(kernel):
+    both = jax.jit(jax.value_and_grad(jaxgp.log_marginal_likelihood))
+    assert_close(*(both(gp, T, Y) for gp in pair(kernel(), solvers.StateSpace())), 1e-8)
+
+
+def test_state_space_has_a_hessian_and_a_gradient_by_time():
+    def hessian(gp):
+        flat, unravel = ravel_pytree((gp, 1.0))
+        return jax.jit(
+            jax.hessian(
+                lambda u: jaxgp.log_marginal_likelihood(unravel(u)[0], T[:24] * u[-1], Y[:24])
+            )
+        )(flat)
+
+    assert_close(*map(hessian, pair(k.Matern32(2.0), solvers.StateSpace())), 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("times", "lengthscale"),
+    [
+        (np.tile([2, 0, 1, 1], 10), 1.0),
+        (np.tile([0, 1, 1000, 1001], 10) + np.repeat(np.arange(10), 4) / 8, 0.2),
+        (1e-6 * np.arange(40), 1.0),
+        (2_460_000 + 0.01 * np.arange(40), 0.1),
+        (1.7e9 + 60 * np.arange(40), 300.0),
+    ],
+    ids=["repeated", "gaps", "close", "Julian", "Unix"],
+)
+def test_state_space_on_awkward_times(times, lengthscale, dtype):
+    Z = np.r_[times[[7, 2]] + lengthscale / 4, (times.min() + times.max()) / 2]
+    posterior = jaxgp.posterior(
+        pair(k.Matern52(lengthscale), solvers.StateSpace())[0], times, Y[:40]
+    )
+    found = posterior.log_marginal_likelihood, posterior.predict(Z)
+    with jax.enable_x64(True):
+        dense = jaxgp.posterior(pair(k.Matern52(lengthscale), solvers.Dense())[0], times, Y[:40])
+        expected = dense.log_marginal_likelihood, dense.predict(Z)
+    assert_close(found, expected, 1e-4 if dtype == np.float32 else 1e-9)
+
+
+def test_state_space_interpolates_noise_free_repeats(dtype):
+    t = np.linspace(0, 1, 20).repeat(2)
+    posterior = jaxgp.posterior(
+        pair(k.Matern52(0.3), solvers.StateSpace(), 0.0)[0], t, np.sin(6 * t)
+    )
+    assert posterior.jitter > 0
+    assert_close(
+        posterior.mean(t[[3, 20, 39]]),
+        np.sin(6 * t[[3, 20, 39]]),
+        1e-3 if dtype == np.float32 else 1e-7,
+    )
+
+
+def test_state_space_draws_have_the_dense_moments():
+    ours, dense = pair(k.Matern52(2.0) + k.Cosine(5.0), solvers.StateSpace())
+    expected = jaxgp.posterior(dense, T[:30], Y[:30]).predict(TEST, full_cov=True)
+    assert_moments(jaxgp.posterior(ours, T[:30], Y[:30]).sample(KEY, TEST, 4000), *expected)
+    assert_moments(ours.sample(KEY, T[:12], 4000), 0.3, ours.kernel.gram(T[:12]))
+
+
+def test_state_space_fit_and_update_are_the_dense_ones():
+    ours, dense = (
+        jaxgp.optimize_hyperparams(gp, T[:60], Y[:60])
+        for gp in pair(k.Matern32(), solvers.StateSpace(), None, None)
+    )
+    assert ours.converged
+    assert ours.log_marginal_likelihood == pytest.approx(dense.log_marginal_likelihood, abs=1e-3)
+    assert_close(
+        *(fit.posterior.update(T[60:63], Y[60:63]).mean(TEST) for fit in (ours, dense)), 1e-2
+    )
+
+
+def test_state_space_error_bars_take_linear_memory():
+    gp, points = jaxgp.GP(k.Matern32(), solver=solvers.StateSpace()), jnp.zeros(10**6)
+    program = jax.jit(lambda t, y, z: jaxgp.posterior(gp, t, y).predict(z)).lower(*[points] * 3)
+    assert program.compile().memory_analysis().temp_size_in_bytes < 1e9
+
+
+@pytest.mark.parametrize(
+    ("kernel", "X", "message"),
+    [
+        (lambda: k.Matern32() + k.RBF(), T, "cannot use RBF.*Matern52.*Dense"),
+        (k.Matern32, np.c_[T, T], "one column"),
+        (lambda: k.Periodic(0.2), T, "harmonics"),
+    ],
+)
+def test_state_space_refusals(kernel, X, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        jaxgp.log_marginal_likelihood(jaxgp.GP(kernel(), solver=solvers.StateSpace()), X, Y)
