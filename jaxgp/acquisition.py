@@ -40,7 +40,7 @@ def _moments(posterior: Posterior, sign: float, X: Any) -> tuple[Array, Array]:
 @jax.jit
 def log_improvement(z: Array) -> Array:
     """log E[max(z + ε, 0)] for a standard normal ε, accurate however negative z is."""
-    near, far = jnp.maximum(z, -3), -jnp.minimum(z, -3)
+    near, far = jnp.where(z > -3, z, -3), jnp.where(z > -3, 3, -z)
     direct = jnp.log(norm.pdf(near) + near * lax.erfc(-near / math.sqrt(2)) / 2)
     # Laplace's continued fraction for the normal tail, rearranged so that nothing cancels.
     rest = lax.scan(lambda r, k: (k / (far + r), None), 0 * far, np.arange(60, 0, -1, z.dtype))[0]
@@ -100,21 +100,19 @@ def _maximize(score: Score, lower: Array, upper: Array, key: Array, counts: tupl
             raise ValueError(f"score must give one value a point, but gave shape {values.shape}.")
         return values.sum(), jnp.where(jnp.isnan(values), -jnp.inf, values)
 
-    def climb(state: tuple, _: None) -> tuple[tuple, None]:
-        best, height, slope, stride = state
-        trial = jnp.clip(best + stride * slope, 0, 1)
-        gradient, value = jax.grad(evaluate, has_aux=True)(trial)
-        gradient = jnp.where(jnp.where(gradient > 0, trial < 1, trial > 0), gradient, 0)
-        gradient = jnp.nan_to_num(gradient / jnp.abs(gradient).max(axis=1, keepdims=True))
-        better = (value > height)[:, None]
-        best, slope = jnp.where(better, trial, best), jnp.where(better, gradient, slope)
-        return (best, jnp.maximum(value, height), slope, stride * jnp.where(better, 1.5, 0.4)), None
+    def climb(state: tuple, _: None) -> tuple[tuple, tuple]:
+        """Resilient steps: each coordinate's stride grows until its slope changes sign."""
+        unit, last, stride = state
+        gradient, height = jax.grad(evaluate, has_aux=True)(unit)
+        way = jnp.sign(jnp.nan_to_num(gradient))
+        stride = jnp.minimum(stride * jnp.where(way * last < 0, 0.5, 1 + 0.2 * way * last), 0.1)
+        way = jnp.where(way * last < 0, 0, way)
+        return (jnp.clip(unit + stride * way, 0, 1), way, stride), (unit, height)
 
     unit = jax.random.uniform(key, (candidates, len(lower)), lower.dtype)
-    heights = evaluate(unit)[1]
-    best = unit[lax.top_k(heights, starts)[1]]
-    start = (best, jnp.full(starts, -jnp.inf, heights.dtype), 0 * best, 0 * best[:, :1] + 0.02)
-    best, height, _, _ = lax.scan(climb, start, length=steps)[0]
+    unit = unit[lax.top_k(evaluate(unit)[1], starts)[1]]
+    visited, height = lax.scan(climb, (unit, 0 * unit, 0 * unit + 0.01), length=steps)[1]
+    best = visited.reshape(-1, len(lower))
     point = jnp.clip(lower + best[jnp.argmax(height)] * (upper - lower), lower, upper)
     return jnp.where(height.max() > -jnp.inf, point, jnp.nan)
 

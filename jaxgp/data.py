@@ -19,8 +19,8 @@ class Data(eqx.Module):
     Attributes:
         X: The inputs less `origin`, of shape `(n, d)`.
         y: The outputs less `level`, of shape `(n, p)`.
-        y_var: Known noise variances, of shape `(n, 1)` or `(n, p)`.
-        mask: Where y is observed, of shape `(n, 1)` or `(n, p)`.
+        y_var: Known noise variances, of shape `(n, 1)`.
+        mask: Where y is observed, of shape `(n, 1)`.
         origin: Taken off wide inputs on the host, so that float32 keeps their digits.
         level: Likewise for the outputs.
     """
@@ -46,8 +46,7 @@ class Data(eqx.Module):
         """The data with harmless values wherever the mask is false."""
         if self.mask is None:
             return self
-        rows = self.mask.any(axis=1)
-        X = jnp.where(rows[:, None], self.X, jnp.nan_to_num(self.X[jnp.argmax(rows)]))
+        X = jnp.where(self.mask, self.X, jnp.nan_to_num(self.X[jnp.argmax(self.mask)]))
         y_var = None if self.y_var is None else jnp.where(self.mask, self.y_var, 0)
         return evolve(self, X=X, y=jnp.where(self.mask, self.y, 0), y_var=y_var)
 
@@ -71,16 +70,16 @@ def bucket(n: int) -> int:
     return -(-n // step) * step
 
 
-def _like_y(value: Any, name: str, shape: tuple[int, int]) -> AnyArray:
-    """One value for each row, or for each entry, of y."""
+def _per_row(value: Any, name: str, rows: int) -> AnyArray:
+    """One value for each row, as a column."""
     array = arrays.as_real(value, name)
     if array.ndim == 0 and name == "y_var":
-        return array + np.zeros((shape[0], 1), array.dtype)
-    if array.shape not in (shape, shape[:1], (shape[0], 1)):
+        return array + np.zeros((rows, 1), array.dtype)
+    if array.shape not in ((rows,), (rows, 1)):
         raise ValueError(
-            f"{name} has shape {array.shape}, but y has {shape[0]} rows of {shape[1]}."
+            f"{name} has shape {array.shape}, but needs one value for each of {rows} rows."
         )
-    return array.reshape(shape[0], -1)
+    return array.reshape(rows, 1)
 
 
 def _check_values(X: AnyArray, y: AnyArray, y_var: AnyArray, mask: AnyArray) -> None:
@@ -89,7 +88,7 @@ def _check_values(X: AnyArray, y: AnyArray, y_var: AnyArray, mask: AnyArray) -> 
     def seen(array: AnyArray, where: AnyArray) -> AnyArray:
         return array if where is None or arrays.is_traced(array) else np.where(where, array, 0)
 
-    arrays.require_finite(seen(X, None if mask is None else mask.any(1, keepdims=True)), "X")
+    arrays.require_finite(seen(X, mask), "X")
     arrays.require_finite(seen(y, mask), "y", "To skip such rows, pass mask=np.isfinite(y).")
     if isinstance(y_var, np.ndarray):
         y_var = seen(y_var, mask)
@@ -97,12 +96,17 @@ def _check_values(X: AnyArray, y: AnyArray, y_var: AnyArray, mask: AnyArray) -> 
         arrays.require(y_var >= 0, y_var, "y_var", "A variance cannot be negative.")
 
 
-def _choose_level(y: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+def _seen(array: AnyArray, mask: np.ndarray | None) -> AnyArray:
+    """The rows of a concrete array that may be observed."""
+    if not isinstance(array, np.ndarray):
+        return array
+    return array[np.isfinite(array).all(axis=1) if mask is None else mask[:, 0]]
+
+
+def _choose_level(y: np.ndarray) -> np.ndarray:
     """The offset of each output. It refuses outputs whose predictions float32 would blur."""
-    observed = np.broadcast_to(True if mask is None else mask, y.shape)
     level = np.zeros(y.shape[1], np.float32)
-    for output in np.flatnonzero(observed.any(axis=0)):
-        values = y[observed[:, output], output].astype(float)
+    for output, values in enumerate(y.T.astype(float)):
         size, spread = np.abs(values).max(), values.std()
         if size > 1e30 or 1e-14 * size < spread < 100 * np.finfo(np.float32).eps * size:
             raise ValueError(
@@ -142,9 +146,9 @@ def observe(
     if len(X) == 0:
         raise ValueError("X and y have no rows. At least one is needed.")
     y = y.reshape(len(y), -1)
-    y_var = None if y_var is None else _like_y(y_var, "y_var", y.shape)
+    y_var = None if y_var is None else _per_row(y_var, "y_var", len(y))
     if mask is not None:
-        mask = _like_y(mask, "mask", y.shape)
+        mask = _per_row(mask, "mask", len(y))
         if isinstance(mask, np.ndarray):
             arrays.require((mask == 0) | (mask == 1), mask, "mask", "It must be true or false.")
         mask = mask.astype(bool)
@@ -156,13 +160,12 @@ def observe(
     if like is not None:
         dtype, origin, level = like.X.dtype, like.origin, like.level
     elif dtype == np.float32:
-        if arrays.loses_digits(X, dtype):
-            seen = X[mask.any(axis=1) if readable and mask is not None else np.isfinite(X).all(1)]
-            if len(seen):
-                origin = arrays.choose_origin(seen) if shiftable else None
-                arrays.require_held(seen, origin, "X")
-        if centre_y and arrays.loses_digits(y, dtype):
-            level = _choose_level(y, mask if readable else np.isfinite(y))
+        X_seen, y_seen = (_seen(array, mask if readable else None) for array in (X, y))
+        if arrays.loses_digits(X_seen, dtype):
+            origin = arrays.choose_origin(X_seen) if shiftable else None
+            arrays.require_held(X_seen, origin, "X")
+        if centre_y and arrays.loses_digits(y_seen, dtype):
+            level = _choose_level(y_seen)
         # Zeros, so that data with and without offsets shares its compiled programs.
         origin = np.zeros(X.shape[1], dtype) if origin is None else origin
         level = np.zeros(y.shape[1], dtype) if level is None else level

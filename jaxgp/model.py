@@ -76,9 +76,9 @@ class GP(Parameterized):
         """The prior mean of each output at each point."""
         return _at(self.mean, X, outputs, "mean")
 
-    def noise_at(self, X: Float[Array, "n d"], outputs: int) -> Float[Array, "n p"]:
-        """The noise variance at each point, with one column unless outputs differ."""
-        return _at(self.noise_variance, X, outputs, "noise_variance")
+    def noise_at(self, X: Float[Array, "n d"]) -> Float[Array, "n 1"]:
+        """The noise variance at each point."""
+        return _at(self.noise_variance, X, 1, "noise_variance")
 
     def sample(self, key: Array, X: ArrayLike, num: int = 1) -> Float[Array, "num m"]:
         """Joint draws of f from the prior, in O(m³) with the default solver."""
@@ -97,10 +97,10 @@ def count(num: Any) -> int:
 def _per_output(values: Array, outputs: int, name: str) -> Array:
     if values.ndim > 2 or values[0].size not in (1, outputs):
         hint = " For a variance at each row, pass y_var." if name == "noise_variance" else ""
-        raise ValueError(
-            f"{name} must give one number for each of y's {outputs} outputs, or one for all, "
-            f"but gives shape {values.shape[1:]}.{hint}"
+        wanted = (
+            "one number" if outputs == 1 else f"one number, or one for each of {outputs} outputs"
         )
+        raise ValueError(f"{name} must give {wanted}, but gives shape {values.shape[1:]}.{hint}")
     return values.reshape(len(values), -1)
 
 

@@ -24,7 +24,7 @@ def models():
     return {
         "Dense": (jaxgp.GP(k.Matern52([1, 2]) + k.Cosine()), 2),
         "Dense, rich": (jaxgp.GP(rich, mean=jaxgp.means.Linear()), 2),
-        "StateSpace": (jaxgp.GP(k.Matern32() + k.SHO(), solver=solvers.StateSpace()), 1),
+        "StateSpace": (jaxgp.GP(k.Matern12() + k.Cosine(), solver=solvers.StateSpace()), 1),
     }
 
 

@@ -138,13 +138,13 @@ def test_gradient_follows_the_jitter():
         )
 
     R = jnp.zeros((3, 1))
-    assert jax.grad(density)(2.0) == pytest.approx(-0.75, rel=0.1)
+    assert jax.grad(density)(jnp.array(2.0)) == pytest.approx(-0.75, rel=0.1)
 
 
 @pytest.mark.parametrize("n", [30, 330])
 def test_the_optimisers_score_is_the_gradient_and_the_average_information(n):
     (X, y), (flat, unravel) = problem(n), ravel_pytree(model())
-    data = model().observe(X, y)
+    data = jax.device_put(model().observe(X, y))
     score = jax.jit(lambda flat: model().solver.score(lambda u: pose(unravel(u), data), flat))
     value, gradient, information = score(flat)
     expected = jax.value_and_grad(lambda u: plain_evidence(unravel(u), X, y))(flat)
@@ -158,7 +158,7 @@ def test_the_optimisers_score_is_the_gradient_and_the_average_information(n):
 def test_new_values_never_retrace(compilations):
     X, y = problem(15)
     chex.clear_trace_counter()
-    step = jax.jit(chex.assert_max_traces(jax.grad(evidence), n=1))
+    step = jax.jit(chex.assert_max_traces(lambda *args: jax.grad(evidence)(*args), n=1))
     step(jaxgp.GP(k.RBF(1.0, 1), 0.1), X, y)
     with compilations() as first:
         evidence(jaxgp.GP(k.RBF(1.0, 1), 0.1), X, y)

@@ -196,7 +196,10 @@ def test_an_exact_line(dtype):
     result = fit(X, 2 * X)
     assert_close(result.posterior.mean(X[1:] - 0.02), 2 * (X[1:] - 0.02), 2e-3)
     assert np.isfinite(result.history).all()
-    assert not result.converged or result.at_bounds["noise_variance"] == -1
+    onward = jaxgp.optimize_hyperparams(result.gp, X, 2 * X)
+    assert (
+        not result.converged or onward.log_marginal_likelihood < result.log_marginal_likelihood + 1
+    )
 
 
 @pytest.mark.parametrize("start", [(1e-3, 1, 1), (1e3, 1, 1), (1, 1e3, 1), (1, 1e-3, 1e3)])
@@ -206,7 +209,7 @@ def test_a_start_a_thousand_times_off(start, dtype):
         jaxgp.GP(k.Matern52(lengthscale, variance), noise), GRID, WAVE
     )
     assert result.log_marginal_likelihood == pytest.approx(
-        fit(GRID, WAVE).log_marginal_likelihood, abs=0.01
+        float(fit(GRID, WAVE).log_marginal_likelihood), abs=0.01
     )
 
 

@@ -53,6 +53,14 @@ def test_predictions_match_scikit_learn(n, m, rng):
     assert_close(noisy, (mean, covariance + 0.1 * np.eye(m)), 1e-10)
 
 
+def test_several_outputs_are_independent():
+    (X, y), Z = problem(10), problem(3, seed=1)[0]
+    both = jaxgp.posterior(model(), X, np.c_[y, y**2])
+    apart = [jaxgp.posterior(model(), X, column) for column in (y, y**2)]
+    assert_close(both.predict(Z), tuple(np.stack([p.predict(Z) for p in apart], -1)), 1e-12)
+    assert_close(both.log_marginal_likelihood, sum(p.log_marginal_likelihood for p in apart), 1e-12)
+
+
 def test_derivatives_of_predictions_match_plain_autodiff():
     def ours(gp, X, y, Z):
         return sum(part.sum() for part in jaxgp.posterior(gp, X, y).predict(Z))
@@ -130,6 +138,13 @@ def test_loo_equals_leaving_each_row_out():
     assert_close(jaxgp.posterior(gp, X, y, capacity=16).loo(), tuple(expected.T), 1e-11)
     density = stats.norm.logpdf(y, expected[:, 0], np.sqrt(expected[:, 1])).sum()
     assert_close(jaxgp.loo_log_density(gp, X, y), density, 1e-11)
+    slope = jax.grad(jaxgp.loo_log_density)(gp, X, y)
+
+    def through_the_factor(gp):
+        mean, variance = jaxgp.posterior(gp, X, y).loo()
+        return jax.scipy.stats.norm.logpdf(y, mean, jnp.sqrt(variance)).sum()
+
+    assert_close(slope, jax.jit(jax.grad(through_the_factor))(gp), 1e-9)
     assert np.isnan(others[2].loo().mean).tolist() == [i == 2 for i in range(9)]
 
 

@@ -96,7 +96,7 @@ def test_state_space_has_a_hessian_and_a_gradient_by_time():
     ids=["repeated", "gaps", "close", "Julian", "Unix"],
 )
 def test_state_space_on_awkward_times(times, lengthscale, dtype):
-    Z = np.r_[times[[7, 2]] + lengthscale / 4, (times.min() + times.max()) / 2]
+    Z = np.r_[times[[7, 2]] + lengthscale * 5 / 16, (times.min() + times.max()) / 2]
     posterior = jaxgp.posterior(
         pair(k.Matern52(lengthscale), solvers.StateSpace())[0], times, Y[:40]
     )
@@ -133,7 +133,9 @@ def test_state_space_fit_and_update_are_the_dense_ones():
         for gp in pair(k.Matern32(), solvers.StateSpace(), None, None)
     )
     assert ours.converged
-    assert ours.log_marginal_likelihood == pytest.approx(dense.log_marginal_likelihood, abs=1e-3)
+    assert ours.log_marginal_likelihood == pytest.approx(
+        float(dense.log_marginal_likelihood), abs=1e-3
+    )
     assert_close(
         *(fit.posterior.update(T[60:63], Y[60:63]).mean(TEST) for fit in (ours, dense)), 1e-2
     )

@@ -197,7 +197,7 @@ def test_200_ragged_fits_in_one_vmap_equal_the_separate_fits(rng):
     for i in set(range(200)) - {7}:
         alone = optimize_hyperparams(default(), Xs[i, : sizes[i]], ys[i, : sizes[i]])
         assert fits.log_marginal_likelihood[i] == pytest.approx(
-            alone.log_marginal_likelihood, abs=1e-4
+            float(alone.log_marginal_likelihood), abs=1e-4
         )
 
 

@@ -19,7 +19,7 @@ def pose(gp: GP, data: Data) -> tuple[Solver, Problem]:
     """Subtracts the mean and gathers the noise, once for every solver."""
     gp, data = gp.framed(data), data.cleaned()
     outputs = data.y.shape[1]
-    noise = gp.noise_at(data.X, outputs)
+    noise = gp.noise_at(data.X)
     # A traced negative variance cannot be refused, and must not give a plausible answer.
     for part in (noise, *([] if data.y_var is None else [data.y_var])):
         noise = jnp.where(part < 0, jnp.nan, noise)

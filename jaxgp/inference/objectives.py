@@ -19,7 +19,7 @@ from jaxgp.transforms import Builder, log_prior
 @jax.jit
 def _loo_log_density(gp: GP, data: Data) -> Array:
     solver, problem = pose(gp, data)
-    mean, variance = solver.condition(problem).leave_one_out(problem)
+    mean, variance = solver.leave_one_out(problem)
     variance = problem.masked(variance, 1)
     terms = (problem.residual - mean).T ** 2 / variance + jnp.log(variance) + LOG_2PI
     return -0.5 * jnp.sum(problem.masked(terms))

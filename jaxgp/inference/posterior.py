@@ -211,7 +211,7 @@ def _predict(posterior: Posterior, X: Array, full_cov: bool, include_noise: bool
     mean, spread = posterior.state.predict(problem, X, full_cov=full_cov)
     spread = spread[..., None]
     if include_noise:
-        noise = posterior.gp.framed(posterior.data).noise_at(X, mean.shape[1])
+        noise = posterior.gp.framed(posterior.data).noise_at(X)
         spread += jnp.eye(len(X), dtype=X.dtype)[..., None] * noise if full_cov else noise
     return _prediction(posterior, mean + _prior_mean(posterior, X), spread)
 
@@ -262,12 +262,9 @@ def _update(posterior: Posterior, new: Data, capacity: int) -> tuple[Data, State
     if old.y_var is not None or new.y_var is not None:
         old, new = (d if d.y_var is not None else _without_variances(d) for d in (old, new))
 
-    def insert(rows: Array, more: Array) -> Array:
-        width = max(rows.shape[1], more.shape[1])
-        rows, more = (jnp.broadcast_to(a, (len(a), width)) for a in (rows, more))
-        return lax.dynamic_update_slice_in_dim(rows, more, start, axis=0)
-
-    data = old.map_rows(insert, new)
+    data = old.map_rows(
+        lambda rows, more: lax.dynamic_update_slice_in_dim(rows, more, start, 0), new
+    )
     state = posterior.state.extended(*pose(posterior.gp, data), start, added)
     failed = (start + added > capacity) | jnp.isnan(posterior.state.evidence)
     return data, evolve(state, evidence=jnp.where(failed, jnp.nan, state.evidence)), start + added

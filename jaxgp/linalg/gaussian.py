@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxgp.linalg.matrices import Explicit, Symmetric
 from jaxgp.linalg.platforms import Tiling, per_platform, tiling
-from jaxgp.linalg.primitives import inner, matmul, whiten
+from jaxgp.linalg.primitives import cho_solve, inner, matmul, whiten
 from jaxgp.linalg.sweep import inverse_diagonal, sweep, tile_coordinates, upper_factor
 
 LOG_2PI = math.log(2 * math.pi)
@@ -75,6 +75,32 @@ def cholesky(matrix: Symmetric) -> tuple[Array, Array]:
     """The upper factor U of UᵀU = A + jitter · I, and the jitter, which is 0 if none was needed."""
     U, level = _cholesky(matrix)
     return U, level * matrix.scale()
+
+
+def _inverse(matrix: Symmetric) -> tuple[Array, Array]:
+    U, level = _cholesky(matrix)
+    return cho_solve(U, jnp.eye(len(U), dtype=U.dtype)), level
+
+
+@eqx.filter_custom_jvp
+def precisions(matrix: Symmetric, R: Array) -> tuple[Array, Array]:
+    """The diagonal of A⁻¹, and A⁻¹R. Their derivative takes one more matrix product."""
+    inverse, _ = _inverse(matrix)
+    return jnp.diagonal(inverse), matmul(inverse, R)
+
+
+@precisions.def_jvp
+def _precisions_jvp(primals: tuple, tangents: tuple) -> tuple:
+    inverse, level = _inverse(primals[0])
+    weights = matmul(inverse, primals[1])
+
+    def first_order(matrix: Symmetric, R: Array) -> tuple[Array, Array]:
+        A = matrix.dense(level)
+        return -jnp.sum(inner(inverse, A) * inverse, axis=1), matmul(
+            inverse, R - matmul(A, weights)
+        )
+
+    return (jnp.diagonal(inverse), weights), eqx.filter_jvp(first_order, primals, tangents)[1]
 
 
 def normalise(quadratic: Array, log_det: Array, R: Array, live: Array | None) -> Array:

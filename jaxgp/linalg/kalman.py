@@ -114,6 +114,7 @@ def _observe(step: _Track, mean: Array, covariance: Array) -> tuple[tuple, _Inno
     return belief, _Innovation(cross, surprise, deviation)
 
 
+@jax.jit
 def _summarise(track: _Track) -> stretches.Summary:
     def absorb(past: stretches.Summary, step: _Track, _: None) -> tuple:
         A = past.A + change(step.D, past.A)
@@ -220,6 +221,7 @@ class Smoothed(NamedTuple):
     precision: Array
 
 
+@jax.jit
 def smooth(dynamics: Dynamics, series: Series, probe: Array) -> Smoothed:
     """The posterior of `probe · state`, keeping one vector and no matrix for each time."""
     probe = probe.reshape(1, -1, 1)

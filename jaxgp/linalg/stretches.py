@@ -30,6 +30,7 @@ def empty(size: int, outputs: int, lanes: int, dtype: np.dtype, *, anchored: boo
     return Summary(identity * ~first, zeros, identity * first, 0 * identity * first, zeros)
 
 
+@jax.jit
 def _discount(C: Array, J: Array) -> Array:
     """(I + CJ)⁻¹, by rank-one updates whose denominators are at least 1."""
 
@@ -63,6 +64,7 @@ def _shifted(summaries: Summary, by: Array | int) -> Summary:
     return jax.tree.map(lambda a, e: jnp.where(inside, jnp.roll(a, by, -1), e), summaries, blank)
 
 
+@jax.jit(static_argnames="later")
 def _beyond(summaries: Summary, *, later: bool) -> Summary:
     """For each lane, the summary of all earlier stretches, or of all later ones."""
     sign, lanes = -1 if later else 1, summaries.b.shape[-1]

@@ -104,7 +104,7 @@ def _factor_pivot(pivot: Array, diagonal: Array, cut: Tiling, invert: bool) -> t
     """L, L⁻ᵀ, and whether multiplying by that is as accurate as solving with L, which is slower."""
 
     def is_benign(roots: Array) -> Array:
-        return jnp.all(roots**2 > jnp.finfo(pivot.dtype).eps ** 0.4 * diagonal)
+        return jnp.all(roots**2 > jnp.finfo(pivot.dtype).eps ** 0.3 * diagonal)
 
     def by_solving() -> tuple[Array, Array]:
         L = native_cholesky(pivot)

@@ -168,6 +168,10 @@ class Solver(Parameterized):
         """The log marginal likelihood, summed over the outputs."""
         return self.condition(problem).evidence
 
+    def leave_one_out(self, problem: Problem) -> tuple[Array, Array]:
+        """`State.leave_one_out`, where it is to be differentiated and no state is at hand."""
+        return self.condition(problem).leave_one_out(problem)
+
     def score(
         self, pose: Callable[[Array], tuple["Solver", Problem]], free: Array
     ) -> tuple[Array, Array, Array]:

@@ -82,6 +82,10 @@ class Dense(Solver):
     def condition(self, problem: Problem) -> State:
         return _solved(problem, *gaussian.cholesky(problem.covariance()))
 
+    def leave_one_out(self, problem: Problem) -> tuple[Array, Array]:
+        precision, weights = gaussian.precisions(problem.covariance(), problem.residual)
+        return problem.residual - weights / precision[:, None], 1 / precision
+
     def with_residual(self, problem: Problem, state: State, residual: Array) -> State:
         assert isinstance(state, DenseState)
         return _solved(evolve(problem, residual=residual), state.cholesky, state.jitter)
@@ -102,6 +106,6 @@ class Dense(Solver):
         if needed > 2**30 and needed > _memory():
             raise ValueError(
                 f"Dense needs {needed / 1e9:,.0f} GB for {rows:,} rows, and the device has "
-                f"{_memory() / 1e9:,.0f} GB. Use solver=solvers.StateSpace() for one column, "
-                "and otherwise solvers.Inducing(512) or solvers.Iterative()."
+                f"{_memory() / 1e9:,.0f} GB. Use solver=solvers.StateSpace() for one column. "
+                f"Otherwise use at most {int(rows * (_memory() / needed) ** 0.5):,} rows."
             )

@@ -16,7 +16,7 @@ from jaxtyping import ArrayLike
 from jaxgp import kernels, means
 from jaxgp.arrays import beside
 from jaxgp.data import Data
-from jaxgp.inference.evidence import prepare
+from jaxgp.inference.evidence import pose, prepare
 from jaxgp.kernels.base import Kernel, Mapped, On
 from jaxgp.kernels.oscillating import SHO
 from jaxgp.model import GP
@@ -217,6 +217,7 @@ def _visit(kernel: Kernel, scales: Scales) -> Kernel:
 def typical_values(gp: GP, data: Data, guess: Guess) -> list[Typical]:
     """A typical value for each leaf of the model. Where the data says nothing, it is the leaf."""
     data, dtype = data.cleaned(), data.X.dtype
+    jax.eval_shape(lambda gp: pose(gp, data)[1].covariance().explicit(), gp)  # checks all shapes
     observed, outputs = data.observed(), data.y.shape[1]
     origin = jnp.zeros_like(data.X[0]) if data.origin is None else data.origin
     level = 0 if data.level is None else data.level
