@@ -54,8 +54,8 @@ def many_fits(options: argparse.Namespace) -> None:
     first, together, values = measure(lambda: np.asarray(batched(X, y)), 0.1)
     _, apart, some = measure(lambda: np.array([single(*p) for p in problems[:50]]), 0.1)
     print(
-        f"1,000 fits: vmap {together:.2f} s ({first:.1f} s with compilation), loop {20 * apart:.1f} s, "
-        f"{20 * apart / together:.0f}x; largest difference {np.abs(values[:50] - some).max():.1e}"
+        f"1,000 fits: vmap {together:.2f} s ({first:.1f} s with compilation), "
+        f"loop {20 * apart:.1f} s, {20 * apart / together:.0f}x; largest difference {np.abs(values[:50] - some).max():.1e}"
     )
 
 

@@ -43,7 +43,7 @@ def log_improvement(z: Array) -> Array:
     near, far = jnp.where(z > -3, z, -3), jnp.where(z > -3, 3, -z)
     direct = jnp.log(norm.pdf(near) + near * lax.erfc(-near / math.sqrt(2)) / 2)
     # Laplace's continued fraction for the normal tail, rearranged so that nothing cancels.
-    rest = lax.scan(lambda r, k: (k / (far + r), None), 0 * far, np.arange(60, 0, -1, z.dtype))[0]
+    rest = lax.scan(lambda r, k: (k / (far + r), None), 0 * far, jnp.arange(60, 0, -1, z.dtype))[0]
     return jnp.where(z > -3, direct, norm.logpdf(far) + jnp.log(rest / (far + rest)))
 
 

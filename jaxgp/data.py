@@ -156,7 +156,9 @@ def observe(
     if readable:
         _check_values(X, y, y_var, mask)
 
-    dtype, origin, level = arrays.float_type(X, y), None, None
+    dtype = arrays.float_type(X, y)
+    origin: AnyArray = None
+    level: AnyArray = None
     if like is not None:
         dtype, origin, level = like.X.dtype, like.origin, like.level
     elif dtype == np.float32:

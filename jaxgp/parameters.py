@@ -77,6 +77,10 @@ def fixed(value: Any) -> Any:
     return Marked(value, Mark(fixed=True))
 
 
+def _hashable(side: np.ndarray) -> Any:
+    return tuple(side.tolist()) if side.ndim else side.item()
+
+
 def param(
     value: Any = None,
     *,
@@ -101,8 +105,7 @@ def param(
         )
         if not np.all(low < high):
             raise ValueError(f"bounds {bounds} must have lower < upper. Use fixed for one value.")
-        low, high = (tuple(side.tolist()) if side.ndim else side.item() for side in (low, high))
-        bounds = (low, high)
+        bounds = (_hashable(low), _hashable(high))
     return Marked(value, Mark(bounds=bounds, prior=prior))
 
 

@@ -183,7 +183,7 @@ import jax, numpy as np, jaxgp
 X, y = np.random.default_rng(0).normal(size=(2, 8, 96))
 gp, lml = jaxgp.GP(jaxgp.kernels.RBF(), 0.1), jaxgp.log_marginal_likelihood
 two = lambda gp, X, y: lml(gp, X, y) + lml(gp, y, X)
-predicted = lambda gp, X, y: sum(jaxgp.posterior(gp, a, y).predict(X).variance.sum() for a in (X, y))
+predicted = lambda gp, X, y: sum(jaxgp.posterior(gp, a, y).predict(X)[1].sum() for a in (X, y))
 for f in jax.hessian(lml), jax.grad(two), jax.grad(predicted):
     batched = jax.jit(jax.vmap(f, (None, 0, 0)))
     for _ in range(20):

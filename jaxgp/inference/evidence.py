@@ -63,8 +63,8 @@ def log_marginal_likelihood(
 ) -> Float[Array, ""]:
     """log N(y; m(X), K + σ²I + diag(y_var)), the total over all points.
 
-    It has derivatives of every order in `gp`, `X`, `y` and `y_var`. With the default solver it costs
-    n³/3 flops, or n³ with its gradient.
+    It has derivatives of every order in `gp`, `X`, `y` and `y_var`. With the default solver it
+    costs n³/3 flops, or n³ with its gradient.
 
     Args:
         gp: The model.

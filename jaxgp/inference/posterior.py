@@ -283,7 +283,8 @@ def _condition(gp: GP, data: Data) -> tuple[Data, State]:
 def condition(gp: GP, data: Data, used: int | None, columns: tuple[str, ...] | None) -> Posterior:
     """`posterior` for data that is already checked. A failure leaves NaN in it."""
     size = None if used is None else jnp.asarray(np.int32(used))
-    return Posterior(gp, *_condition(gp, data), size, columns)
+    data, state = _condition(gp, data)
+    return Posterior(gp, data, state, size, columns)
 
 
 def posterior(

@@ -37,7 +37,7 @@ class Periodic(Stationary):
     period: Array = hyperparameter("period", per_column=True)
 
     def _on_circles(self, *sets: Array) -> tuple:
-        """The RBF that this kernel is once each column is wrapped round a circle, and the points."""
+        """This kernel as an RBF on columns wrapped round circles, and the wrapped points."""
         lengthscale = jnp.tile(per_column(self.lengthscale, sets[0], "lengthscale"), 2)
         angles = [phases(points, self.period) for points in sets]
         rbf = RBF(lengthscale, self.variance)

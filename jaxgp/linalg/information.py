@@ -39,7 +39,7 @@ def _by_rows(describe: Describe, point: Array, swept: Swept, n: int) -> Array:
             return jax.vmap(back)(jnp.vstack([cotangent, alpha[j].T]))[0]
 
         cotangent = 0.5 * (outer - outputs * inverse_tile(swept, i, j))
-        return jax.vmap(of_row)(rows.index, rows.counts, cotangent)
+        return jax.vmap(of_row)(rows.number, rows.counts, cotangent)
 
     tiles = jnp.arange(count, dtype=jnp.int32)
     zeros = jnp.zeros((side, 1 + outputs, len(point)), alpha.dtype)

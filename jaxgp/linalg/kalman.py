@@ -118,12 +118,13 @@ def _observe(step: _Track, mean: Array, covariance: Array) -> tuple[tuple, _Inno
 def _summarise(track: _Track) -> stretches.Summary:
     def absorb(past: stretches.Summary, step: _Track, _: None) -> tuple:
         A = past.A + change(step.D, past.A)
-        belief, new = _observe(step, *_predict(step.D, past.b, past.C))
+        (b, C), new = _observe(step, *_predict(step.D, past.b, past.C))
         reach = product(step.h, A) / new.deviation
-        information = past.J + flip(reach) * reach, past.eta + flip(reach) * new.surprise
-        return stretches.Summary(A - new.cross * reach, *belief, *information), None
+        J, eta = past.J + flip(reach) * reach, past.eta + flip(reach) * new.surprise
+        return stretches.Summary(A - new.cross * reach, b, C, J, eta), None
 
-    start = stretches.empty(track.h.size, *track.y.shape[1:], track.h.dtype, anchored=True)
+    _, outputs, lanes = track.y.shape
+    start = stretches.empty(track.h.size, outputs, lanes, track.h.dtype, anchored=True)
     return track.scan(absorb, start)[0]
 
 
@@ -180,7 +181,8 @@ def _swept_gradient(track: _Track) -> tuple[Array, tuple]:
         by_h -= outputs * (new.cross / new.deviation - product(covariance, flip(pulled)))
         by_noise = (product(weights, flip(weights))[0, 0] - outputs * precision) / 2
 
-        # With E the covariance less I, the gradient by A is slope (mean + E Aᵀslope)ᵀ - curvature A E.
+        # With E the covariance less I, the gradient by A is
+        # slope (mean + E Aᵀslope)ᵀ - curvature A E.
         earlier = _unpredict(step.D, slope, curvature)
         excess = before[1] - eye(blocks * size, slope.dtype)
         state = before[0] + product(excess, earlier[0])
@@ -200,7 +202,7 @@ def _swept_gradient(track: _Track) -> tuple[Array, tuple]:
 
 def _value_and_gradient(args: tuple[Dynamics, Series]) -> tuple[Array, Any]:
     def run(lanes: int) -> tuple[Array, Any]:
-        track, back = eqx.filter_vjp(lambda args: _lay_out(*args, lanes), args)
+        track, back = eqx.filter_vjp(lambda pair: _lay_out(pair[0], pair[1], lanes), args)
         value, gradient = _swept_gradient(track)
         return value, back(_Track(*gradient, None))[0]  # type: ignore[call-arg]
 

@@ -13,7 +13,7 @@ Index = Array | slice
 class Span(NamedTuple):
     """Some rows: their numbers, the same held within the matrix, and which of them count."""
 
-    index: Array
+    number: Array
     inside: Index
     counts: Array
 
@@ -50,7 +50,7 @@ class Symmetric(eqx.Module):
 
     def off_diagonal(self, rows: Span, columns: Span) -> Array:
         """A block, but 0 on the diagonal and in rows and columns that do not count."""
-        keep = (rows.index[:, None] != columns.index) & rows.counts[:, None] & columns.counts
+        keep = (rows.number[:, None] != columns.number) & rows.counts[:, None] & columns.counts
         return jnp.where(keep, self.block(rows.inside, columns.inside), 0)
 
     def dense(self, level: Array) -> Array:

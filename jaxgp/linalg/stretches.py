@@ -1,4 +1,4 @@
-"""Joining stretches of a Kalman filter exactly, in log(lanes) steps (Särkkä and García-Fernández)."""
+"""Joining stretches of a Kalman filter exactly, in log(lanes) steps."""
 
 from typing import NamedTuple
 
@@ -73,7 +73,7 @@ def _beyond(summaries: Summary, *, later: bool) -> Summary:
         other = _shifted(total, sign * reach)
         return _join(total, other) if later else _join(other, total), None
 
-    reaches = 2 ** np.arange((lanes - 1).bit_length(), dtype=np.int32)
+    reaches = 2 ** jnp.arange((lanes - 1).bit_length(), dtype=jnp.int32)
     return _shifted(lax.scan(double, summaries, reaches)[0], sign)
 
 

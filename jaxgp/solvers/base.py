@@ -45,7 +45,7 @@ class Problem(eqx.Module):
         """K + diag(noise)."""
         kernel, X = self.kernel, self.X
         while isinstance(kernel, Mapped):  # A network then runs once a row, not once a tile.
-            kernel, X = kernel.kernel, kernel.transform(X)
+            X, kernel = kernel.transform(X), kernel.kernel
         return Covariance(kernel, X, self.noise, self.mask)
 
 

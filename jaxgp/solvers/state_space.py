@@ -137,8 +137,8 @@ class StateSpaceState(State):
 class StateSpace(Solver):
     """Exact inference for inputs of one column, in O(n) time and memory.
 
-    It takes the Matérn kernels, `SHO`, `Cosine`, `Periodic`, `Constant`, `White`, and their sums and
-    products. Times may be unsorted or repeated. The cost grows with the square of the number of
+    It takes the Matérn kernels, `SHO`, `Cosine`, `Periodic`, `Constant`, `White`, and their sums
+    and products. Times may be unsorted or repeated. The cost grows with the square of the number of
     states, which add up in a sum and multiply in a product.
 
     Attributes:

@@ -61,7 +61,7 @@ class Fit(eqx.Module):
 
     @property
     def status(self) -> Any:
-        """Why the fit stopped: one of `Fit.STATUSES`, an array of them, or under tracing the code."""
+        """Why it stopped: one of `Fit.STATUSES`, an array of them, or under tracing the code."""
         if is_traced(self.status_code):
             return self.status_code
         names = np.array(STATUSES)[np.asarray(self.status_code)]
@@ -79,9 +79,9 @@ class Fit(eqx.Module):
             return (
                 f"Fit(status={self.status}, log_marginal_likelihood={self.log_marginal_likelihood})"
             )
-        posterior = self.posterior
+        posterior, observed = self.posterior, np.sum(np.asarray(self.posterior.data.observed()))
         lines = [
-            f"Fit to {int(posterior.size):,} rows: {_REASONS[self.status]}, after {self.steps} steps",
+            f"Fit to {observed:,} rows: {_REASONS[self.status]}, after {self.steps} steps",
             f"log marginal likelihood: {float(self.log_marginal_likelihood):.4f}",
         ]
         if posterior.jitter > 0:

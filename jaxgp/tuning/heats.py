@@ -110,7 +110,7 @@ def first_race(gp: GP, data: Data, key: Array, rules: Rules, sample: int | None)
 
 
 def _only_picks_a_start(gp: GP, sample: int) -> bool:
-    """A fit to a small sample drops columns that all the rows would keep, and drops them for good."""
+    """A fit to a small sample drops columns that all the rows would keep, for good."""
     return sample < _TRUSTED and any(map(_is_per_column, slots(gp)))
 
 

@@ -40,9 +40,15 @@ def strongest_periods(x: Array, y: Array, live: Array) -> Array:
     index = jnp.arange(len(power), dtype=x.dtype)
     before, after = jnp.roll(power, 1), jnp.roll(power, -1)
     usable = (index >= oversampling) & (index <= oversampling * nyquist)
-    height, peak = lax.top_k(
-        jnp.where(usable & (power > before) & (power >= after), power, 0), PEAKS
-    )
+    # A slow wave needs more power to count, since any smooth drift looks like one.
+    scores = jnp.where(usable & (power > before) & (power >= after), power * jnp.sqrt(index), 0)
+
+    def pick(scores: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        best = jnp.argmax(scores)
+        is_side_lobe = jnp.abs(index - best) < 3 * oversampling
+        return jnp.where(is_side_lobe, 0, scores), (scores[best], best)
+
+    height, peak = lax.scan(pick, scores, length=PEAKS)[1]
     vertex = (before - after) / jnp.where(power > before, 2 * (before + after) - 4 * power, 1)
     cycles = (index + jnp.clip(vertex, -0.5, 0.5))[peak] / oversampling
     return span / jnp.where(height > 0, cycles, 1 + jnp.arange(PEAKS, dtype=x.dtype))

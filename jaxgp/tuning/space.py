@@ -49,7 +49,7 @@ class Space(eqx.Module):
     upper: Array
 
     def __init__(self, start: GP, typical: list[Typical], dtype: np.dtype):
-        """The range is the user's bounds, or else wide, relative to the data, and holds the start."""
+        """The range is the user's bounds, or else relative to the data, and holds the start."""
         tunable = [(s, t) for s, t in zip(slots(start), typical, strict=True) if not s.mark.fixed]
         self.template = start
         self.centres = {

@@ -170,8 +170,7 @@ def _spread_terms(parts: tuple[Kernel, ...], scales: Scales) -> list[Scales]:
         if i in periodic:
             own = guess._replace(peak=guess.peak + periodic.index(i))
         elif i in plain and len(plain) > 1:
-            place = plain.index(i) / (len(plain) - 1)
-            place = jnp.where(guess.reverse, 1 - place, place)
+            place = jnp.abs(guess.reverse - plain.index(i) / (len(plain) - 1))
             own = guess._replace(detail=place * (0.6 + 0.3 * guess.detail))
         share = scales.variance / len(parts)
         shares.append(dataclasses.replace(scales, guess=own, variance=share))
@@ -233,13 +232,13 @@ def typical_values(gp: GP, data: Data, guess: Guess) -> list[Typical]:
     variance = jnp.mean(deviation**2)
     scales = Scales(data.X, origin, observed.any(axis=1), (data.y - centre)[:, 0], variance, guess)
 
-    level = Typical(*((a if outputs > 1 else a[0]) for a in (centre + level, deviation)))
+    height = Typical(*((a if outputs > 1 else a[0]) for a in (centre + level, deviation)))
     changes: dict[str, Any] = {"kernel": _visit(gp.kernel, scales), **_own(gp, scales)}
     if isinstance(gp.mean, means.Mean):
-        levels = {name: level for name, mark in gp.mean.marks if mark.role == "level"}
+        levels = {name: height for name, mark in gp.mean.marks if mark.role == "level"}
         changes["mean"] = evolve(gp.mean, **_own(gp.mean, scales), **levels)
     elif not isinstance(gp.mean, Function):
-        changes["mean"] = level
+        changes["mean"] = height
 
     def complete(leaf: Any, slot: Any) -> Typical:
         if not isinstance(leaf, Typical) or (slot.mark.fixed and not slot.mark.unset):
