@@ -55,7 +55,8 @@ def many_fits(options: argparse.Namespace) -> None:
     _, apart, some = measure(lambda: np.array([single(*p) for p in problems[:50]]), 0.1)
     print(
         f"1,000 fits: vmap {together:.2f} s ({first:.1f} s with compilation), "
-        f"loop {20 * apart:.1f} s, {20 * apart / together:.0f}x; largest difference {np.abs(values[:50] - some).max():.1e}"
+        f"loop {20 * apart:.1f} s, {20 * apart / together:.0f}x; "
+        f"largest difference {np.abs(values[:50] - some).max():.1e}"
     )
 
 

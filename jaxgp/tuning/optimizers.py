@@ -139,22 +139,22 @@ def quasi_newton(
         model = _Model(gradient, curvature, steps, changes, radius, old.promised)
 
         free = _can_move(best, gradient, lower, upper)
-        move = _direction(model, free, radius)
-        move = move * jnp.minimum(1, radius / jnp.max(jnp.abs(move)))
+        wish = _direction(model, free, radius)
+        move = wish * jnp.minimum(1, radius / jnp.max(jnp.abs(wish)))
         target = jnp.clip(best + move, lower, upper)
         promised = -0.5 * matmul(gradient, move)
 
-        # What a full step would promise, judged apart from a radius that rounding may have shrunk.
-        outlook = jnp.sum(jnp.abs(free * gradient))
+        # What is left to gain, judged apart from a radius that failed steps may have shrunk.
         if curved:
             plain = model._replace(steps=steps[:0], changes=changes[:0])
-            outlook = -0.5 * matmul(gradient, _direction(plain, free, jnp.asarray(largest)))
-        settled = (promised < tolerance) & (
-            (outlook < 10 * tolerance) | (better & (gain < tolerance) & (radius >= 1))
-        )
+            wish = _direction(plain, free, jnp.asarray(largest))
+        outlook = -0.5 * matmul(gradient, wish)
+        is_flat = (outlook if curved else jnp.sum(jnp.abs(free * gradient))) < 10 * tolerance
+        settled = (promised < tolerance) & (is_flat | better & (gain < tolerance) & (radius >= 1))
         # Steps too short to change the loss show how much of it is rounding error.
         stuck = ~better & (old.promised < tolerance) & (radius < 1e-2)
-        drowned = finite & (outlook < jnp.maximum(10 * jnp.abs(gain), 1e-2))
+        rounding = jnp.abs(gain) + jnp.finfo(loss.dtype).eps * jnp.abs(loss)
+        drowned = finite & (outlook < jnp.maximum(10 * rounding, 1e-2))
         status = jnp.select(
             [jnp.isinf(loss), settled | stuck & drowned, stuck],
             [NON_FINITE, CONVERGED, STALLED],
