@@ -106,7 +106,9 @@ def sklearn(X: Any, y: Any, lengthscale: Any) -> Call:
 def gpflash(X: Any, y: Any, lengthscale: Any) -> Call:
     import gpflash
 
-    values, model = gpflash.HpVal(), gpflash.GaussianProcess()
+    options = gpflash.OptzOptions()
+    options.model_options.cond_max = gpflash.COND_MAX_LIMIT  # its smallest jitter
+    values, model = gpflash.HpVal(), gpflash.GaussianProcess(options)
     values.hp_gamma_vec, values.hp_sig2_k, values.hp_sig2_f_val = 1 / lengthscale, VARIANCE, NOISE
 
     def call() -> tuple[Any, Any]:
@@ -134,14 +136,11 @@ def compare(options: argparse.Namespace, n: int, d: int) -> bool:
     entrants = [("jaxgp", python) for python in (sys.executable, *options.also)]
     entrants += [(library, sys.executable) for library in options.peers]
     request = {"n": n, "d": d, "dtype": options.dtype}
-    results = []
-    for repeat in range(options.rounds):
-        for i, (library, python) in enumerate(entrants):
-            if repeat == 0:
-                results.append(in_process(__file__, {"library": library, **request}, python))
-            elif library in ("jaxgp", "gpflash") or n < 1000:
-                again = in_process(__file__, {"library": library, **request}, python)
-                results[i] = min(results[i], again, key=lambda r: r.get("warm", np.inf))
+    rounds = [
+        [in_process(__file__, {"library": library, **request}, python) for library, python in entrants]
+        for _ in range(options.rounds)
+    ]
+    results = [min(runs, key=lambda r: r.get("warm", np.inf)) for runs in zip(*rounds, strict=True)]
     ours, errors, times = np.array(results[0]["answer"]), [], {}
     for (library, _), result in zip(entrants, results, strict=True):
         if "failed" in result:
@@ -167,7 +166,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float64", "float32"], default="float64")
     parser.add_argument("--peers", nargs="*", choices=LIBRARIES, default=list(LIBRARIES)[1:])
     parser.add_argument("--also", nargs="+", default=[], metavar="PYTHON")
-    parser.add_argument("--rounds", type=int, default=1, help="best of this many, for quick runs")
+    parser.add_argument("--rounds", type=int, default=1, help="keep each library's best of this many")
     options = parser.parse_args()
     names = ["jaxgp", *["jaxgp, also"] * len(options.also), *options.peers]
     summary = ["speed-up", "over gpflash", "first call (s)", "peak (MB)", "worst disagreement"]

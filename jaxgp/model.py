@@ -44,6 +44,7 @@ class GP(Parameterized):
                     f"{name} must be an object such as {name}s.{example}, "
                     f"but is {getattr(self, name)!r}."
                 )
+        self.solver = self.solver.suited_to(self.kernel)
         for name in ("noise_variance", "mean"):
             given = getattr(self, name)
             if callable(given) and not isinstance(given, means.Mean | Function):

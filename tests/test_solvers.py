@@ -141,6 +141,17 @@ def test_state_space_fit_and_update_are_the_dense_ones():
     )
 
 
+def test_state_space_takes_more_harmonics_when_a_fit_needs_them():
+    y = np.exp(2 * np.sin(T)) + 0.05 * np.random.default_rng(1).normal(size=len(T))
+    kernel = k.Periodic(3.0, period=jaxgp.fixed(2 * np.pi))
+    ours, dense = (
+        jaxgp.optimize_hyperparams(gp, T[:60], y[:60])
+        for gp in pair(kernel, solvers.StateSpace(harmonics=6))
+    )
+    assert ours.gp.solver.harmonics > 6
+    assert ours.log_marginal_likelihood == pytest.approx(float(dense.log_marginal_likelihood), abs=1e-3)
+
+
 def test_state_space_error_bars_take_linear_memory():
     gp, points = jaxgp.GP(k.Matern32(), solver=solvers.StateSpace()), jnp.zeros(10**6)
     program = jax.jit(lambda t, y, z: jaxgp.posterior(gp, t, y).predict(z)).lower(*[points] * 3)
@@ -152,7 +163,7 @@ def test_state_space_error_bars_take_linear_memory():
     [
         (lambda: k.Matern32() + k.RBF(), T, "cannot use RBF.*Matern52.*Dense"),
         (k.Matern32, np.c_[T, T], "one column"),
-        (lambda: k.Periodic(0.2), T, "harmonics"),
+        (lambda: k.Periodic(0.02), T, "harmonics"),
     ],
 )
 def test_state_space_refusals(kernel, X, message):

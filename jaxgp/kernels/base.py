@@ -157,6 +157,15 @@ def scalar(value: Array, name: str) -> Array:
     return value.reshape(())
 
 
+def _cosine(angle: Array) -> Array:
+    """cos as a polynomial, good to rounding. XLA's own is not vectorised in float64 on a CPU."""
+    half = angle / 2 - jnp.pi * jnp.round(angle / (2 * jnp.pi))
+    sine = jnp.ones_like(half)
+    for k in range(20, 0, -2):
+        sine = 1 - sine * half**2 * (1 / (k * (k + 1)))
+    return 1 - 2 * (sine * half) ** 2
+
+
 class Stationary(Kernel):
     """A kernel that depends on x - z alone, and is `variance` at 0."""
 
@@ -180,7 +189,7 @@ class Stationary(Kernel):
     def wave(self, key: Array, angle: Array, weight: Array | float = 1.0) -> Array:
         """Random features from the angles ω · x and the importance weight of each frequency."""
         phase = jax.random.uniform(key, angle.shape[1:], angle.dtype, 0, 2 * jnp.pi)
-        return self.deviation * jnp.sqrt(2 * weight / jnp.mean(weight)) * jnp.cos(angle + phase)
+        return self.deviation * jnp.sqrt(2 * weight / jnp.mean(weight)) * _cosine(angle + phase)
 
     @property
     def shiftable(self) -> bool:

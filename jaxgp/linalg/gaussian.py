@@ -12,8 +12,8 @@ from jax import Array, lax
 
 from jaxgp.linalg.matrices import Explicit, Symmetric
 from jaxgp.linalg.platforms import Tiling, per_platform, tiling
-from jaxgp.linalg.primitives import cho_solve, inner, matmul, whiten
-from jaxgp.linalg.sweep import inverse_diagonal, sweep, tile_coordinates, upper_factor
+from jaxgp.linalg.primitives import inner, matmul, whiten
+from jaxgp.linalg.sweep import inverse_diagonal, sweep, tile_coordinates, upper_factor, whole_inverse
 
 LOG_2PI = math.log(2 * math.pi)
 
@@ -50,23 +50,32 @@ def with_gradient(
     return function
 
 
+def _swept_into(assemble: Callable, matrix: Symmetric, *, invert: bool) -> tuple[Array, Array]:
+    """An `(n, n)` array from the tiles of a sweep, and the jitter level."""
+    diagonal = matrix.diagonal()
+
+    def run(cut: Tiling) -> tuple[Array, Array]:
+        swept = sweep(matrix, jnp.zeros_like(diagonal)[:, None], cut, invert=invert)
+        return assemble(swept, len(diagonal)), swept.level
+
+    return per_platform(run, lambda plan: tiling(len(diagonal), plan))
+
+
+def _change(level: Array, primals: tuple, tangents: tuple) -> Array:
+    """The tangent of a matrix's entries."""
+    entries, change = eqx.filter_jvp(lambda matrix: matrix.dense(level), primals, tangents)
+    return jnp.zeros_like(entries) if change is None else change
+
+
 @eqx.filter_custom_jvp
 def _cholesky(matrix: Symmetric) -> tuple[Array, Array]:
-    diagonal = matrix.diagonal()
-    n = len(diagonal)
-
-    def factorise(cut: Tiling) -> tuple[Array, Array]:
-        swept = sweep(matrix, jnp.zeros_like(diagonal)[:, None], cut, invert=False)
-        return upper_factor(swept, n), swept.level
-
-    return per_platform(factorise, lambda plan: tiling(n, plan))
+    return _swept_into(upper_factor, matrix, invert=False)
 
 
 @_cholesky.def_jvp
 def _cholesky_jvp(primals: tuple, tangents: tuple) -> tuple:
     U, level = _cholesky(*primals)
-    _, change = eqx.filter_jvp(lambda matrix: matrix.dense(level), primals, tangents)
-    whitened = whiten(U, whiten(U, jnp.zeros_like(U) if change is None else change).T)
+    whitened = whiten(U, whiten(U, _change(level, primals, tangents)).T)
     half = jnp.triu(whitened) - jnp.diag(jnp.diagonal(whitened)) / 2
     return (U, level), (matmul(half, U), jnp.zeros_like(level))
 
@@ -77,9 +86,16 @@ def cholesky(matrix: Symmetric) -> tuple[Array, Array]:
     return U, level * matrix.scale()
 
 
+@eqx.filter_custom_jvp
 def _inverse(matrix: Symmetric) -> tuple[Array, Array]:
-    U, level = _cholesky(matrix)
-    return cho_solve(U, jnp.eye(len(U), dtype=U.dtype)), level
+    return _swept_into(whole_inverse, matrix, invert=True)
+
+
+@_inverse.def_jvp
+def _inverse_jvp(primals: tuple, tangents: tuple) -> tuple:
+    inverse, level = _inverse(*primals)
+    change = _change(level, primals, tangents)
+    return (inverse, level), (-matmul(matmul(inverse, change), inverse), jnp.zeros_like(level))
 
 
 @eqx.filter_custom_jvp

@@ -55,7 +55,7 @@ PLANS = {
     # The TPU compiler unrolls factorisations and solves, so their size must be bounded.
     "tpu": _GPU._replace(tile=(1024, 1024), unroll=0, solve=2048, entries=2**24),
     "cpu": Plan(
-        whole=256,
+        whole=192,
         tile=(128, 512),
         leaf=32,
         eliminate=True,  # On larger blocks OpenBLAS wakes threads that spin and halve XLA's speed.
@@ -103,7 +103,7 @@ def tiling(n: int, plan: Plan, *, hot: bool = False) -> Tiling:
     A `hot` sweep is expected to run many times, so it trades compile time for speed: it is tiled
     sooner, and may be unrolled.
     """
-    if n <= plan.whole * (1 if hot else 1.25):
+    if n <= plan.whole * (3 if hot else 5) // 3:
         return Tiling(n)
     smallest, largest = plan.tile
     leaves = math.ceil(even_split(n, min(max(math.ceil(n / 8), smallest), largest)) / plan.leaf)

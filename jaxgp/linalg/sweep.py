@@ -254,6 +254,15 @@ def inverse_tile(swept: Swept, i: Array, j: Array) -> Array:
     return -_where(i < j, lambda: tile.T, lambda: tile)
 
 
+def whole_inverse(swept: Swept, n: int) -> Array:
+    """A⁻¹ as one `(n, n)` array. It is NaN on failure."""
+    count, side = swept.solution.shape[:2]
+    pairs = jnp.divmod(jnp.arange(count**2, dtype=jnp.int32), count)
+    tiles = lax.map(lambda pair: inverse_tile(swept, *pair), pairs)
+    whole = tiles.reshape(count, count, side, side).swapaxes(1, 2).reshape(count * side, -1)
+    return whole[:n, :n] + 0 * swept.log_det
+
+
 def inverse_diagonal(swept: Swept, n: int) -> Array:
     """The diagonal of A⁻¹."""
     count, side = swept.solution.shape[:2]

@@ -186,6 +186,10 @@ class Solver(Parameterized):
         """
         raise TypeError(f"{type(self).__name__} has no curvature.")
 
+    def suited_to(self, kernel: Kernel) -> "Solver":
+        """This solver, or one with the settings that the kernel's present values call for."""
+        return self
+
     def check(self, rows: int, dtype: np.dtype) -> None:
         """Refuses a problem that cannot fit in memory, before anything is compiled."""
 

@@ -6,11 +6,13 @@ import jax.random
 import numpy as np
 from jax import Array, lax
 
+from jaxgp.arrays import is_traced
+from jaxgp.kernels import Periodic
 from jaxgp.kernels.base import Kernel, terms
 from jaxgp.linalg import kalman
 from jaxgp.linalg.modes import Modes, merge
 from jaxgp.linalg.primitives import matmul
-from jaxgp.parameters import evolve
+from jaxgp.parameters import evolve, slots
 from jaxgp.solvers.base import Problem, Solver, State
 
 
@@ -142,9 +144,9 @@ class StateSpace(Solver):
     states, which add up in a sum and multiply in a product.
 
     Attributes:
-        harmonics: How many cosines stand for a `Periodic` kernel. Each adds two states.
-        tolerance: The largest share of the variance that they may miss. A periodic lengthscale that
-            needs more harmonics is refused.
+        harmonics: The fewest cosines that stand for a `Periodic` kernel; each adds two states. They
+            are doubled, up to 64, for a short periodic lengthscale whose value can be read.
+        tolerance: The largest share of the variance that they may miss before a call is refused.
     """
 
     harmonics: int = eqx.field(static=True, default=16)
@@ -153,6 +155,16 @@ class StateSpace(Solver):
     def dynamics(self, kernel: Kernel) -> _Dynamics:
         """The kernel as a state-space model."""
         return _Dynamics(kernel, self.harmonics)
+
+    def suited_to(self, kernel: Kernel) -> Solver:
+        harmonics = self.harmonics
+        for name, value, _, owner in slots(kernel):
+            if isinstance(owner, Periodic) and name.endswith("lengthscale") and not is_traced(value):
+                # The shares fall off nearly as a Gaussian of width 1 / lengthscale.
+                needed = np.sqrt(-2 * np.log(self.tolerance)) / np.min(np.asarray(value)) + 3
+                while harmonics < min(needed, 64):
+                    harmonics = max(2 * harmonics, 1)
+        return evolve(self, harmonics=harmonics)
 
     def _truncation(self, kernel: Kernel, point: Array) -> Array:
         """0, or NaN if the harmonics miss too much of any term's variance."""
@@ -165,7 +177,7 @@ class StateSpace(Solver):
 
     def evidence(self, problem: Problem) -> Array:
         value = kalman.log_density(self.dynamics(problem.kernel), _series(problem)[0])
-        return value + self._truncation(problem.kernel, lax.stop_gradient(problem.X[:1]))
+        return value * (1 + self._truncation(problem.kernel, lax.stop_gradient(problem.X[:1])))
 
     def condition(self, problem: Problem) -> State:
         jitter = problem.masked(jnp.maximum(_floor(problem) - _noise(problem), 0)).max()

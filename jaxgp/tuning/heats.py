@@ -125,6 +125,6 @@ def final(gp: GP, data: Data, heat: Course, runners: Runner, points: Array, rule
         # Columns that were dropped come back within reach of the gradient.
         reach = jnp.maximum(space.lower, 1)
         winner = jnp.where(_where(space.template, _is_per_column), winner.clip(max=reach), winner)
-    entrants = [points[: int(_has_start(gp))], winner[None], points[len(loss) :]]
+    entrants = [winner[None], points[: int(_has_start(gp))], points[len(loss) :]]
     course = Course(space, data, rules._replace(rounds=((2, 1),)))
     return course, course.line_up(jnp.concatenate(entrants))

@@ -19,10 +19,10 @@ from jaxgp.data import Data, bucket
 from jaxgp.inference.evidence import log_marginal_likelihood, prepare, require_success
 from jaxgp.inference.posterior import condition
 from jaxgp.model import GP
-from jaxgp.parameters import slots
+from jaxgp.parameters import evolve, slots
 from jaxgp.tuning import heats
 from jaxgp.tuning.fit import Fit
-from jaxgp.tuning.optimizers import CONVERGED, INTERRUPTED, NON_FINITE
+from jaxgp.tuning.optimizers import CONVERGED, INTERRUPTED, NON_FINITE, STALLED
 from jaxgp.tuning.race import Course, Rules, Runner, advance, leader
 from jaxgp.tuning.space import Space
 
@@ -121,7 +121,7 @@ def optimize_hyperparams(
     objective = None if objective is log_marginal_likelihood else objective
     rules = Rules(optimizer, objective, max_steps, restarts)
     _check_request(data, rules)
-    is_bare = not arrays.is_traced(gp, data)
+    is_bare = not arrays.is_traced(gp, data, key)
     if is_bare and objective is None:  # Nearby sizes then share their compiled programs.
         data, used = data.padded(bucket(len(data.X))), len(data.X)
     data, columns = beside(data, X, y), arrays.column_names(X)
@@ -147,6 +147,20 @@ def optimize_hyperparams(
             runners, interrupted = _run(course, runners, bar)
 
     tuned, status, *record = _result(course.space, runners)
+    has_stalled = not (arrays.is_traced(status) or interrupted) and int(status) == STALLED
+    if has_stalled and (finer := gp.solver.suited_to(tuned.kernel)) != gp.solver:
+        # The fit ran into what the solver's settings can represent, so it goes on with finer ones.
+        return optimize_hyperparams(
+            evolve(tuned, solver=finer),
+            X,
+            y,
+            y_var=y_var,
+            mask=mask,
+            optimizer=optimizer,
+            objective=objective,
+            max_steps=max_steps,
+            progress=progress,
+        )
     if interrupted:
         warnings.warn("Interrupted: returning the best fit so far.", stacklevel=2)
         status = jnp.int32(INTERRUPTED)
