@@ -137,7 +137,10 @@ def compare(options: argparse.Namespace, n: int, d: int) -> bool:
     entrants += [(library, sys.executable) for library in options.peers]
     request = {"n": n, "d": d, "dtype": options.dtype}
     rounds = [
-        [in_process(__file__, {"library": library, **request}, python) for library, python in entrants]
+        [
+            in_process(__file__, {"library": library, **request}, python)
+            for library, python in entrants
+        ]
         for _ in range(options.rounds)
     ]
     results = [min(runs, key=lambda r: r.get("warm", np.inf)) for runs in zip(*rounds, strict=True)]
@@ -166,7 +169,9 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float64", "float32"], default="float64")
     parser.add_argument("--peers", nargs="*", choices=LIBRARIES, default=list(LIBRARIES)[1:])
     parser.add_argument("--also", nargs="+", default=[], metavar="PYTHON")
-    parser.add_argument("--rounds", type=int, default=1, help="keep each library's best of this many")
+    parser.add_argument(
+        "--rounds", type=int, default=1, help="keep each library's best of this many"
+    )
     options = parser.parse_args()
     names = ["jaxgp", *["jaxgp, also"] * len(options.also), *options.peers]
     summary = ["speed-up", "over gpflash", "first call (s)", "peak (MB)", "worst disagreement"]

@@ -220,11 +220,15 @@ def test_the_loo_density_of_a_tiled_matrix_has_a_right_hessian():
     X, y = problem(330)
 
     def ours(noise):
-        return jaxgp.loo_log_density(eqx.tree_at(lambda gp: gp.noise_variance, model(), noise), X, y)
+        return jaxgp.loo_log_density(
+            eqx.tree_at(lambda gp: gp.noise_variance, model(), noise), X, y
+        )
 
     def plain(noise):
         inverse = jnp.linalg.inv(plain_covariance(model(), X) + (noise - 0.1) * np.eye(330))
         precision = jnp.diag(inverse)
-        return jax.scipy.stats.norm.logpdf(inverse @ (y - 0.2) / precision, 0, precision**-0.5).sum()
+        return jax.scipy.stats.norm.logpdf(
+            inverse @ (y - 0.2) / precision, 0, precision**-0.5
+        ).sum()
 
     assert_close(*(jax.jit(jax.value_and_grad(jax.grad(f)))(0.05) for f in (ours, plain)), 1e-9)

@@ -149,7 +149,9 @@ def test_state_space_takes_more_harmonics_when_a_fit_needs_them():
         for gp in pair(kernel, solvers.StateSpace(harmonics=6))
     )
     assert ours.gp.solver.harmonics > 6
-    assert ours.log_marginal_likelihood == pytest.approx(float(dense.log_marginal_likelihood), abs=1e-3)
+    assert ours.log_marginal_likelihood == pytest.approx(
+        float(dense.log_marginal_likelihood), abs=1e-3
+    )
 
 
 def test_state_space_error_bars_take_linear_memory():

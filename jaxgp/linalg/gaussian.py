@@ -13,7 +13,13 @@ from jax import Array, lax
 from jaxgp.linalg.matrices import Explicit, Symmetric
 from jaxgp.linalg.platforms import Tiling, per_platform, tiling
 from jaxgp.linalg.primitives import inner, matmul, whiten
-from jaxgp.linalg.sweep import inverse_diagonal, sweep, tile_coordinates, upper_factor, whole_inverse
+from jaxgp.linalg.sweep import (
+    inverse_diagonal,
+    sweep,
+    tile_coordinates,
+    upper_factor,
+    whole_inverse,
+)
 
 LOG_2PI = math.log(2 * math.pi)
 

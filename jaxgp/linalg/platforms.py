@@ -15,7 +15,8 @@ class Plan(NamedTuple):
 
     Attributes:
         whole: The largest matrix that is factorised in one piece.
-        tile: The smallest and largest side of a tile of a larger one.
+        tile: The least side of a tile of a larger one, the least that runs at full speed, and the
+            greatest.
         leaf: The side of the blocks that a tile's factor is inverted from.
         eliminate: Whether those blocks are all that the platform's Cholesky routine is given.
         unroll: The most tiles a side that are swept by straight-line code instead of loops.
@@ -27,7 +28,7 @@ class Plan(NamedTuple):
     """
 
     whole: int
-    tile: tuple[int, int]
+    tile: tuple[int, int, int]
     leaf: int
     eliminate: bool
     unroll: int
@@ -40,7 +41,7 @@ class Plan(NamedTuple):
 
 _GPU = Plan(
     whole=2048,
-    tile=(2048, 4608),
+    tile=(2048, 2048, 4608),
     leaf=64,
     eliminate=False,
     unroll=8,  # cuBLAS then updates each tile in place, where a loop copies it in and out.
@@ -53,10 +54,10 @@ _GPU = Plan(
 PLANS = {
     "default": _GPU,
     # The TPU compiler unrolls factorisations and solves, so their size must be bounded.
-    "tpu": _GPU._replace(tile=(1024, 1024), unroll=0, solve=2048, entries=2**24),
+    "tpu": _GPU._replace(tile=(1024, 1024, 1024), unroll=0, solve=2048, entries=2**24),
     "cpu": Plan(
         whole=192,
-        tile=(128, 512),
+        tile=(128, 256, 512),
         leaf=32,
         eliminate=True,  # On larger blocks OpenBLAS wakes threads that spin and halve XLA's speed.
         unroll=0,
@@ -105,8 +106,9 @@ def tiling(n: int, plan: Plan, *, hot: bool = False) -> Tiling:
     """
     if n <= plan.whole * (3 if hot else 5) // 3:
         return Tiling(n)
-    smallest, largest = plan.tile
-    leaves = math.ceil(even_split(n, min(max(math.ceil(n / 8), smallest), largest)) / plan.leaf)
+    least, fast, greatest = plan.tile
+    wanted = min(max(math.ceil(n / 8), min(math.ceil(n / 4), fast), least), greatest)
+    leaves = math.ceil(even_split(n, wanted) / plan.leaf)
     # A side is a whole number of leaves. Of those nearby, take the one that pads the least.
     sides = [plan.leaf * (leaves + step) for step in ((0, 1, -1) if plan.eliminate else (0,))]
     side = min(filter(None, sides), key=lambda side: -n % side)

@@ -68,10 +68,12 @@ def _put(stack: Any, item: Array, index: Any) -> Any:
     return lax.dynamic_update_index_in_dim(stack, item, index, 0, allow_negative_indices=False)
 
 
-def _loop(start: Any, stop: int, body: Callable[[Any, Any], Any], stack: Any) -> Any:
+def _loop(
+    start: Any, stop: int, body: Callable[[Any, Any], Any], stack: Any, unroll: int = 1
+) -> Any:
     if isinstance(stack, list):
         return functools.reduce(lambda stack, i: body(i, stack), range(start, stop), stack)
-    return lax.fori_loop(start, stop, body, stack)
+    return lax.fori_loop(start, stop, body, stack, unroll=unroll)
 
 
 def _where(condition: Any, yes: Callable[[], Array], no: Callable[[], Array]) -> Array:
@@ -160,7 +162,7 @@ def _sweep_pivot(k: Any, swept: Swept, diagonal: Array, cut: Tiling, invert: boo
         return _put(tiles, _get(panel, i), _position(i, k, count))
 
     if invert:
-        tiles = _loop(0, len(tiles), update, tiles)
+        tiles = _loop(0, len(tiles), update, tiles, unroll=2)  # One is copied as one multiplies.
     else:
         tiles = _loop(k, count, store, tiles)
         tiles = _loop(_position(k, k, count) + count - k, len(tiles), update, tiles)

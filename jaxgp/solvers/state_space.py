@@ -159,7 +159,11 @@ class StateSpace(Solver):
     def suited_to(self, kernel: Kernel) -> Solver:
         harmonics = self.harmonics
         for name, value, _, owner in slots(kernel):
-            if isinstance(owner, Periodic) and name.endswith("lengthscale") and not is_traced(value):
+            if (
+                isinstance(owner, Periodic)
+                and name.endswith("lengthscale")
+                and not is_traced(value)
+            ):
                 # The shares fall off nearly as a Gaussian of width 1 / lengthscale.
                 needed = np.sqrt(-2 * np.log(self.tolerance)) / np.min(np.asarray(value)) + 3
                 while harmonics < min(needed, 64):
