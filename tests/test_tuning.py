@@ -222,6 +222,12 @@ def test_a_users_kernel_mean_and_noise_are_tuned(rng):
     assert gp.noise_variance.parameters["b"] == pytest.approx(1.2, abs=0.3)
 
 
+def test_the_gradient_of_a_fits_evidence_reaches_the_data():
+    slope = jax.grad(lambda y: optimize_hyperparams(default(), X, y).log_marginal_likelihood)(Y)
+    tuned = optimize_hyperparams(default(), X, Y).gp
+    assert_close(slope, jax.grad(jaxgp.log_marginal_likelihood, 2)(tuned, X, Y), 1e-6)
+
+
 def test_nothing_to_tune():
     fit = optimize_hyperparams(jaxgp.GP(k.RBF(fixed(1), fixed(1)), fixed(0.1), fixed(0)), X, Y)
     assert fit.converged and fit.steps == 0

@@ -96,8 +96,8 @@ def optimize_hyperparams(
     """Tunes a model's hyperparameters on data in its raw units.
 
     Several starts are taken from the data and raced, on a sample of the rows if there are many. The
-    winner runs until it converges. It all works under `jit` and `vmap`, but has no derivative.
-    Ctrl-C returns the best fit so far.
+    winner runs until it converges. It all works under `jit` and `vmap`; under `grad`, the tuned
+    values count as constants. Ctrl-C returns the best fit so far.
 
     Args:
         gp: The model. Given values are one of the starts, and fixed ones never move.
@@ -131,19 +131,18 @@ def optimize_hyperparams(
         require_success(gp, result.state.evidence)
         return Fit(result, jnp.int32(CONVERGED), jnp.int32(0), jnp.zeros(0), {})
 
-    if not is_bare:
-        gp, data = jax.lax.stop_gradient((gp, data))
+    start, frozen = (gp, data) if is_bare else jax.lax.stop_gradient((gp, data))
     is_default = optimizer is None and objective is None
     sample = heats.sample_size(len(data.X)) if is_default and gp.solver.is_cubic else None
     key = jax.random.key(0) if restarts and key is None else key
-    course, runners, points = heats.first_race(gp, data, key, rules, sample)
+    course, runners, points = heats.first_race(start, frozen, key, rules, sample)
     shown = progress if progress is not None else "ipykernel" in sys.modules or sys.stderr.isatty()
     with tqdm(
         desc="Tuning", unit=" steps", leave=False, delay=0 if progress else 2, disable=not shown
     ) as bar:
         runners, interrupted = _run(course, runners, bar)
         if points is not None and not interrupted:
-            course, runners = heats.final(gp, data, course, runners, points, rules)
+            course, runners = heats.final(start, frozen, course, runners, points, rules)
             runners, interrupted = _run(course, runners, bar)
 
     tuned, status, *record = _result(course.space, runners)
