@@ -70,7 +70,7 @@ def lowered(operation, name, n):
 @pytest.mark.parametrize("name", ["Dense", "Dense, rich", "StateSpace"])
 def test_float32_programs_are_exact_and_stay_on_the_device(name, operation):
     with jax.enable_x64(False):
-        texts = lowered(operation, name, 2100)
+        texts = lowered(operation, name, 3500)
     for text in texts:
         products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
         assert products or name == "StateSpace"
@@ -81,7 +81,7 @@ def test_float32_programs_are_exact_and_stay_on_the_device(name, operation):
 
 @pytest.mark.parametrize("name", ["Dense", "StateSpace"])
 def test_float32_data_stays_float32_when_x64_is_on(name):
-    for text in lowered("gradient", name, 2100):
+    for text in lowered("gradient", name, 3500):
         assert not re.search(r"\d\dx(\d+x)*f64", text)
 
 
