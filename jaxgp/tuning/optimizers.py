@@ -50,7 +50,7 @@ def _can_move(point: Array, gradient: Array, lower: Array, upper: Array) -> Arra
     return ~((point <= lower) & (gradient > 0) | (point >= upper) & (gradient < 0))
 
 
-def _direction(model: _Model, free: Array, radius: Array) -> Array:
+def _direction(model: _Model, free: Array, radius: Array, strides: Array) -> Array:
     """The L-BFGS direction, with the damped curvature as its first guess of the Hessian."""
     gradient, steps, changes = (free * a for a in (model.gradient, model.steps, model.changes))
     products = jnp.sum(steps * changes, axis=1)
@@ -59,9 +59,9 @@ def _direction(model: _Model, free: Array, radius: Array) -> Array:
 
     def precondition(vector: Array) -> Array:
         if model.curvature is None:
-            steepest = radius / (jnp.max(jnp.abs(gradient)) + info.tiny)
-            secant = products[0] / jnp.sum(changes[0] ** 2)
-            return vector * jnp.where(products[0] > 0, secant, steepest)
+            steepest = radius / (jnp.max(jnp.abs(strides * gradient)) + info.tiny)
+            secant = products[0] / jnp.sum((strides * changes[0]) ** 2)
+            return vector * strides**2 * jnp.where(products[0] > 0, secant, steepest)
         # This damping holds each coordinate's step near the radius, and vanishes at an optimum.
         own = jnp.abs(jnp.diagonal(model.curvature))
         damping = jnp.abs(gradient) / radius + 100 * info.eps * own + 1e-8
@@ -85,13 +85,14 @@ def _direction(model: _Model, free: Array, radius: Array) -> Array:
 
 
 def quasi_newton(
-    lower: Array, upper: Array, tolerance: Array, *, curved: bool
+    lower: Array, upper: Array, tolerance: Array, strides: Callable[[Array], Array], *, curved: bool
 ) -> optax.GradientTransformationExtraArgs:
     """Damped quasi-Newton steps within a trust region and a box.
 
     `update` takes the loss as `value` and, if `curved`, a positive semi-definite stand-in for its
-    Hessian as `curvature`; recent secant pairs correct that. A step that does not lower the loss is
-    taken back. It has converged when the next step promises less than `tolerance`.
+    Hessian as `curvature`; recent secant pairs correct that. Without one, `strides` gives
+    the scale of each coordinate at a point. A step that does not lower the loss is taken back.
+    It has converged when the next step promises less than `tolerance`.
     """
     largest = 2.0
 
@@ -139,7 +140,8 @@ def quasi_newton(
         model = _Model(gradient, curvature, steps, changes, radius, old.promised)
 
         free = _can_move(best, gradient, lower, upper)
-        wish = _direction(model, free, radius)
+        scales = strides(best)
+        wish = _direction(model, free, radius, scales)
         move = wish * jnp.minimum(1, radius / jnp.max(jnp.abs(wish)))
         target = jnp.clip(best + move, lower, upper)
         promised = -0.5 * matmul(gradient, move)
@@ -147,9 +149,11 @@ def quasi_newton(
         # What is left to gain, judged apart from a radius that failed steps may have shrunk.
         if curved:
             plain = model._replace(steps=steps[:0], changes=changes[:0])
-            wish = _direction(plain, free, jnp.asarray(largest))
+            wish = _direction(plain, free, jnp.asarray(largest), scales)
         outlook = -0.5 * matmul(gradient, wish)
-        is_flat = (outlook if curved else jnp.sum(jnp.abs(free * gradient))) < 10 * tolerance
+        is_flat = (
+            outlook if curved else jnp.sum(jnp.abs(free * scales * gradient))
+        ) < 10 * tolerance
         settled = (promised < tolerance) & (is_flat | better & (gain < tolerance) & (radius >= 1))
         # Steps too short to change the loss show how much of it is rounding error.
         stuck = ~better & (old.promised < tolerance) & (radius < 1e-2)

@@ -104,7 +104,9 @@ class Course(eqx.Module):
         rows = self.data.observed().sum(dtype=dtype)
         tolerance = 1e-6 * rows
         if self.rules.optimizer is None:
-            return quasi_newton(space.lower, space.upper, tolerance, curved=self.curved)
+            return quasi_newton(
+                space.lower, space.upper, tolerance, space.strides, curved=self.curved
+            )
         return guarded(self.rules.optimizer, space.lower, space.upper, tolerance, space.unravel)
 
     def line_up(self, points: Array) -> Runner:

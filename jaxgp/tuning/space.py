@@ -101,6 +101,15 @@ class Space(eqx.Module):
         leaves = map(natural, slots(self.template))
         return jax.tree.unflatten(jax.tree.structure(self.template), leaves)
 
+    def strides(self, point: Array) -> Array:
+        """How far each coordinate can usefully move: less, for a period with many cycles."""
+        found = {
+            name: jnp.minimum(value / self.units[name], 1) if mark.role == "period" else value**0
+            for name, value, mark, _ in slots(self.decode(point))
+            if not mark.fixed
+        }
+        return ravel_pytree(found)[0].astype(point.dtype)
+
     def at_bounds(self, point: Array) -> dict[str, Array]:
         """For each hyperparameter: -1 at its lower bound, 1 at its upper, and 0 between."""
         side = (point > self.upper - 1e-5).astype(point.dtype) - (point < self.lower + 1e-5)

@@ -56,7 +56,7 @@ GUESSES = (
 
 @dataclasses.dataclass(frozen=True)
 class Typical:
-    """A hyperparameter's typical value, and for a signed one the size of a typical change."""
+    """A hyperparameter's typical value, and a unit: a signed one's change, or a period's span."""
 
     value: Any
     unit: Any = 1.0
@@ -122,7 +122,9 @@ def _typical(role: str, owner: Any, scales: Scales, per_column: bool) -> Typical
             scales.X, scales.residual, scales.live
         )
         periods = periods[:, scales.guess.peak % PEAKS] * scales.guess.harmonic
-        return Typical(periods if per_column else periods[0])
+        # A damped oscillator forgets its phase, so the span of the data does not pin its period.
+        span = 0 * width if isinstance(owner, SHO) else 2 * jnp.pi * width
+        return Typical(periods if per_column else periods[0], span)
     if role == "slope_variance":
         return Typical(scales.variance / (active * width**2))
     if role == "slope":
