@@ -107,6 +107,13 @@ def test_state_space_on_awkward_times(times, lengthscale, dtype):
     assert_close(found, expected, 1e-4 if dtype == np.float32 else 1e-9)
 
 
+def test_state_space_keeps_an_undamped_wave_over_many_float32_steps():
+    t = np.sort(np.random.default_rng(0).uniform(0, 50_000, 50_000)).astype(np.float32)
+    gp, y = pair(k.Cosine(2.0) + k.Matern12(50.0), solvers.StateSpace())[0], np.sin(t / 30)
+    wide = jaxgp.log_marginal_likelihood(gp, t.astype(float), y)
+    assert_close(jaxgp.log_marginal_likelihood(gp, t, y), wide, 1e-4)
+
+
 def test_state_space_interpolates_noise_free_repeats(dtype):
     t = np.linspace(0, 1, 20).repeat(2)
     posterior = jaxgp.posterior(

@@ -205,7 +205,7 @@ class Constant(Stationary):
         return self.wave(key, jnp.zeros((1, count), X.dtype)) + jnp.zeros_like(X[:, :1])
 
     def modes(self, lag: Array, harmonics: int) -> list[Modes]:
-        return [Modes(0 * lag[None, None, None], self.deviation[None, None])]
+        return [Modes(0 * lag[None, None, None], self.deviation[None, None], damped=False)]
 
 
 class Combination(Kernel):

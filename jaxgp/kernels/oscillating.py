@@ -68,7 +68,7 @@ class Periodic(Stationary):
 def _rotations(angle: Array, deviation: Array) -> Modes:
     """Undamped waves: a pair of states for each row of `angle`."""
     change = _pairs(-2 * jnp.sin(angle / 2) ** 2, jnp.sin(angle), _TURN.astype(angle.dtype))
-    return Modes(change, deviation[:, None] * np.eye(1, 2, dtype=angle.dtype))
+    return Modes(change, deviation[:, None] * np.eye(1, 2, dtype=angle.dtype), damped=False)
 
 
 def _pairs(even: Array, odd: Array, generator: Array | np.ndarray) -> Array:

@@ -44,6 +44,7 @@ class _Track(NamedTuple):
     """A series in lanes, with its transitions less the identity, D, and its observation row, h."""
 
     h: Array
+    damped: Array
     D: Array
     y: Array
     noise: Array
@@ -53,9 +54,9 @@ class _Track(NamedTuple):
         """Calls `body(carry, step, extra)` for each step of the stretches, all at once."""
 
         def step(carry: Any, item: tuple) -> Any:
-            return body(carry, _Track(self.h, *item[0]), item[1])
+            return body(carry, _Track(self.h, self.damped, *item[0]), item[1])
 
-        return lax.scan(step, start, (self[1:], extra), reverse=reverse)
+        return lax.scan(step, start, (self[2:], extra), reverse=reverse)
 
 
 class _Innovation(NamedTuple):
@@ -80,7 +81,8 @@ def _out_of_lanes(array: Array, n: int) -> Array:
 def _lay_out(dynamics: Dynamics, series: Series, lanes: int) -> _Track:
     lag, *rows = (_into_lanes(array, lanes) for array in series)
     D = lax.map(jax.checkpoint(lambda lag: dynamics(lag).change, prevent_cse=False), lag)
-    return _Track(dynamics(lag[0, :1]).loading.reshape(1, -1, 1), D, *rows)
+    _, loading, damped = dynamics(lag[0, :1])
+    return _Track(loading.reshape(1, -1, 1), damped, D, *rows)
 
 
 def _per_platform(function: Callable[[int], Any], dynamics: Dynamics, series: Series) -> Any:
@@ -97,10 +99,17 @@ def _per_platform(function: Callable[[int], Any], dynamics: Dynamics, series: Se
     return per_platform(function, lanes)
 
 
-def _predict(D: Array, mean: Array, covariance: Array) -> tuple[Array, Array]:
-    """One step ahead. What differs from the stationary covariance, the identity, decays."""
-    excess = covariance - eye(len(mean), mean.dtype)
-    return mean + change(D, mean), covariance + congruent_change(D, excess)
+def _excess(step: _Track, covariance: Array) -> Array:
+    """The part of a covariance that the transition acts on: all but the stationary identity.
+
+    A rotation leaves the identity as it is, and there subtracting it would only add rounding error.
+    """
+    return covariance - eye(len(covariance), covariance.dtype) * step.damped[:, None, None]
+
+
+def _predict(step: _Track, mean: Array, covariance: Array) -> tuple[Array, Array]:
+    moved = congruent_change(step.D, _excess(step, covariance))
+    return mean + change(step.D, mean), covariance + moved
 
 
 def _observe(step: _Track, mean: Array, covariance: Array) -> tuple[tuple, _Innovation]:
@@ -118,7 +127,7 @@ def _observe(step: _Track, mean: Array, covariance: Array) -> tuple[tuple, _Inno
 def _summarise(track: _Track) -> stretches.Summary:
     def absorb(past: stretches.Summary, step: _Track, _: None) -> tuple:
         A = past.A + change(step.D, past.A)
-        (b, C), new = _observe(step, *_predict(step.D, past.b, past.C))
+        (b, C), new = _observe(step, *_predict(step, past.b, past.C))
         reach = product(step.h, A) / new.deviation
         J, eta = past.J + flip(reach) * reach, past.eta + flip(reach) * new.surprise
         return stretches.Summary(A - new.cross * reach, b, C, J, eta), None
@@ -133,7 +142,7 @@ def _filter(track: _Track, summaries: stretches.Summary, keep: Callable) -> tupl
 
     def absorb(carry: tuple, step: _Track, _: None) -> tuple:
         total, before = carry
-        predicted = _predict(step.D, *before)
+        predicted = _predict(step, *before)
         belief, new = _observe(step, *predicted)
         normaliser = jnp.where(step.live, LOG_2PI / 2 + jnp.log(new.deviation), 0)
         total -= product(new.surprise, flip(new.surprise))[0, 0] / 2 + len(step.y) * normaliser
@@ -171,7 +180,7 @@ def _value(args: tuple[Dynamics, Series]) -> Array:
 
 
 def _swept_gradient(track: _Track) -> tuple[Array, tuple]:
-    """The log density, and its gradient by h, D, y and the noise, from one pass of the smoother."""
+    """The log density, and its gradient by the track, from one pass of the smoother."""
     outputs, (blocks, size) = track.y.shape[1], track.D.shape[1:3]
 
     def step_back(carry: tuple, step: _Track, kept: tuple) -> tuple:
@@ -181,10 +190,10 @@ def _swept_gradient(track: _Track) -> tuple[Array, tuple]:
         by_h -= outputs * (new.cross / new.deviation - product(covariance, flip(pulled)))
         by_noise = (product(weights, flip(weights))[0, 0] - outputs * precision) / 2
 
-        # With E the covariance less I, the gradient by A is
+        # With E the excess covariance, the gradient by A is
         # slope (mean + E Aᵀslope)ᵀ - curvature A E.
         earlier = _unpredict(step.D, slope, curvature)
-        excess = before[1] - eye(blocks * size, slope.dtype)
+        excess = _excess(step, before[1])
         state = before[0] + product(excess, earlier[0])
         left, right, bent, moved = (
             M.reshape(blocks, size, *M.shape[1:])
@@ -197,7 +206,7 @@ def _swept_gradient(track: _Track) -> tuple[Array, tuple]:
     value, belief, kept = _filter(track, summaries, lambda before, _, new: (before, new))
     start = stretches.outlook(summaries, *belief), belief, jnp.zeros_like(belief[0][:, :1])
     (_, _, by_h), (by_D, by_y, by_noise) = track.scan(step_back, start, kept, reverse=True)
-    return value, (flip(by_h.sum(-1, keepdims=True)), by_D, by_y, by_noise)
+    return value, (flip(by_h.sum(-1, keepdims=True)), None, by_D, by_y, by_noise)
 
 
 def _value_and_gradient(args: tuple[Dynamics, Series]) -> tuple[Array, Any]:
@@ -263,7 +272,7 @@ def simulate(dynamics: Dynamics, lag: Array, key: Array, num: int) -> Array:
             return jax.random.normal(key, start.b.shape, lag.dtype)
 
         def advance(carry: tuple, step: _Track, key: Array) -> tuple:
-            b, spread = _predict(step.D, carry[1], start.J)
+            b, spread = _predict(step, carry[1], start.J)
             A, b = carry[0] + change(step.D, carry[0]), b + product(flip(root(spread)), shocks(key))
             return (A, b), (product(step.h, A), product(step.h, b))
 

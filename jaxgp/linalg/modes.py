@@ -5,7 +5,7 @@ The lane is always the last axis, so each operation is elementwise arithmetic on
 
 import functools
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -55,10 +55,12 @@ class Modes(NamedTuple):
         change: The transition matrix less the identity, of shape `(blocks, size, size, lanes)`.
             Leaving the identity out keeps very short steps accurate.
         loading: What each state adds to the observed value, of shape `(blocks, size)`.
+        damped: Whether the states forget: one flag, or after `merge` one for each state.
     """
 
     change: Array
     loading: Array
+    damped: Any = True
 
     def times(self, other: "Modes") -> "Modes":
         """The modes of the product of two kernels: each pair of blocks' Kronecker product."""
@@ -68,7 +70,8 @@ class Modes(NamedTuple):
         right_eye = np.eye(b, dtype=left.dtype)[:, None, :, None]
         change = left * right_eye + (left_eye + left) * right
         loading = self.loading[:, None, :, None] * other.loading[:, None]
-        return Modes(change.reshape(p * q, a * b, a * b, -1), loading.reshape(p * q, a * b))
+        change = change.reshape(p * q, a * b, a * b, -1)
+        return Modes(change, loading.reshape(p * q, a * b), self.damped or other.damped)
 
 
 def merge(groups: list[Modes]) -> Modes:
@@ -78,7 +81,8 @@ def merge(groups: list[Modes]) -> Modes:
     def padded(group: Modes) -> Modes:
         extra = (0, size - group.loading.shape[1])
         change = jnp.pad(group.change, ((0, 0), extra, extra, (0, 0)))
-        return Modes(change, jnp.pad(group.loading, ((0, 0), extra)))
+        damped = jnp.full(len(change) * size, group.damped)
+        return Modes(change, jnp.pad(group.loading, ((0, 0), extra)), damped)
 
     return Modes(*map(jnp.concatenate, zip(*map(padded, groups), strict=True)))
 
@@ -90,8 +94,9 @@ def change(D: Array, M: Array) -> Array:
 
 
 def congruent_change(D: Array, M: Array) -> Array:
-    """A M Aᵀ - M, for A = I + D and a symmetric M."""
+    """A M Aᵀ - M, for A = I + D."""
     half = change(D, M)
     if len(M) > 2:  # XLA computes a quotient once, and would compute `half` again for each use.
         half = half / (1 + 0 * D[0, 0, 0])
-    return half + flip(half) + change(D, flip(half))
+    # Using M's symmetry here would let the asymmetry of its rounding errors grow without bound.
+    return half + flip(change(D, flip(M + half)))
