@@ -14,7 +14,7 @@ from jaxgp import kernels
 jax.config.update("jax_enable_x64", True)
 
 record = co2.load_pandas().data["co2"]
-years = (record.index.year + (record.index.dayofyear - 1) / 365.25).to_numpy()
+years = (record.index.year + (record.index.day_of_year - 1) / 365.25).to_numpy()
 known = record.notna().to_numpy() & (years < 1992)
 
 trend = kernels.RBF()
