@@ -63,7 +63,7 @@ class Course(eqx.Module):
             solver, problem = pose(gp, self.data)
             return solver.evidence(problem)
         data, optional = self.data, {"y_var": self.data.y_var, "mask": self.data.mask}
-        given = {k: a[:, 0] if a.shape[1] == 1 else a for k, a in optional.items() if a is not None}
+        given = {k: a[:, 0] for k, a in optional.items() if a is not None}
         y = data.y[:, 0] if data.y.shape[1] == 1 else data.y
         value = jnp.asarray(self.rules.objective(gp.framed(data), data.X, y, **given), y.dtype)
         if value.ndim:
