@@ -75,6 +75,11 @@ class Covariance(Symmetric):
         return self.mask
 
 
+def left_out(residual: Array, weights: Array, precision: Array) -> tuple[Array, Array]:
+    """Each residual's mean and variance given the others, from A⁻¹ residual and A⁻¹'s diagonal."""
+    return residual - weights / precision[:, None], 1 / precision
+
+
 class State(eqx.Module):
     """What a solver keeps of a conditioned problem. Each method takes that problem again.
 

@@ -14,7 +14,7 @@ from jaxgp.linalg import gaussian, information
 from jaxgp.linalg.matrices import Explicit
 from jaxgp.linalg.primitives import cho_solve, inner, map_rows, whiten
 from jaxgp.parameters import evolve
-from jaxgp.solvers.base import Covariance, Expansion, Problem, Solver, State
+from jaxgp.solvers.base import Covariance, Expansion, Problem, Solver, State, left_out
 
 
 class DenseState(Expansion):
@@ -32,8 +32,8 @@ class DenseState(Expansion):
         def precision(rows: Array) -> Array:
             return jnp.sum(whiten(U, (rows[:, None] == index).astype(U.dtype)) ** 2, axis=1)
 
-        variance = 1 / map_rows(precision, index, len(U), least=512)
-        return problem.residual - self.weights * variance[:, None], variance
+        diagonal = map_rows(precision, index, len(U), least=512)
+        return left_out(problem.residual, self.weights, diagonal)
 
     def extended(self, solver: Solver, problem: Problem, start: Array, count: int) -> State:
         n, old = len(problem.X), len(self.cholesky)
@@ -84,7 +84,7 @@ class Dense(Solver):
 
     def leave_one_out(self, problem: Problem) -> tuple[Array, Array]:
         precision, weights = gaussian.precisions(problem.covariance(), problem.residual)
-        return problem.residual - weights / precision[:, None], 1 / precision
+        return left_out(problem.residual, weights, precision)
 
     def with_residual(self, problem: Problem, state: State, residual: Array) -> State:
         assert isinstance(state, DenseState)

@@ -13,7 +13,7 @@ from jaxgp.linalg import kalman
 from jaxgp.linalg.modes import Modes, merge
 from jaxgp.linalg.primitives import matmul
 from jaxgp.parameters import evolve, slots
-from jaxgp.solvers.base import Problem, Solver, State
+from jaxgp.solvers.base import Problem, Solver, State, left_out
 
 
 class _Dynamics(kalman.Dynamics):
@@ -120,8 +120,7 @@ class StateSpaceState(State):
 
     def leave_one_out(self, problem: Problem) -> tuple[Array, Array]:
         found = self._smoothed(problem, self.residual)
-        variance = 1 / problem.masked(found.precision, 1)
-        return self.residual - found.weights * variance[:, None], variance
+        return left_out(self.residual, found.weights, problem.masked(found.precision, 1))
 
     def sample(self, problem: Problem, key: Array, X: Array, num: int) -> Array:
         """Prior draws at the data and X together, moved onto the data by the smoother."""
