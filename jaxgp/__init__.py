@@ -1,7 +1,8 @@
 """A differentiable Gaussian-process engine on JAX."""
 
-from jaxgp import acquisition, kernels, means, solvers
+from jaxgp import acquisition, kernels, likelihoods, means, noise, solvers
 from jaxgp.inference.evidence import log_marginal_likelihood
+from jaxgp.inference.joint import log_joint_density
 from jaxgp.inference.objectives import log_posterior_density, loo_log_density
 from jaxgp.inference.posterior import Posterior, Prediction, posterior
 from jaxgp.model import GP
@@ -23,11 +24,14 @@ __all__ = [
     "hyperparameter",
     "initialize",
     "kernels",
+    "likelihoods",
+    "log_joint_density",
     "log_marginal_likelihood",
     "log_posterior_density",
     "log_prior",
     "loo_log_density",
     "means",
+    "noise",
     "optimize_hyperparams",
     "param",
     "posterior",

@@ -1,5 +1,6 @@
 """The one place where the shapes, dtypes, offsets and masks of observations are settled."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -19,10 +20,11 @@ class Data(eqx.Module):
     Attributes:
         X: The inputs less `origin`, of shape `(n, d)`.
         y: The outputs less `level`, of shape `(n, p)`.
-        y_var: Known noise variances, of shape `(n, 1)`.
-        mask: Where y is observed, of shape `(n, 1)`.
+        y_var: Known noise variances, of shape `(n, 1)` or `(n, p)`.
+        mask: Where y is observed, likewise.
         origin: Taken off wide inputs on the host, so that float32 keeps their digits.
         level: Likewise for the outputs.
+        exposure: What multiplies the rate of each count, of shape `(n, 1)` or `(n, p)`.
     """
 
     X: Array
@@ -31,12 +33,13 @@ class Data(eqx.Module):
     mask: Array | None = None
     origin: Array | None = None
     level: Array | None = None
+    exposure: Array | None = None
 
     def map_rows(self, function: Any, *others: "Data") -> "Data":
         """Applies a function to each array that has a row for each observation."""
-        rows = [(data.X, data.y, data.y_var, data.mask) for data in (self, *others)]
-        X, y, y_var, mask = jax.tree.map(function, *rows)
-        return evolve(self, X=X, y=y, y_var=y_var, mask=mask)
+        rows = [(d.X, d.y, d.y_var, d.mask, d.exposure) for d in (self, *others)]
+        X, y, y_var, mask, exposure = jax.tree.map(function, *rows)
+        return evolve(self, X=X, y=y, y_var=y_var, mask=mask, exposure=exposure)
 
     def observed(self) -> Array:
         """The mask, which is all true if none was given."""
@@ -46,9 +49,11 @@ class Data(eqx.Module):
         """The data with harmless values wherever the mask is false."""
         if self.mask is None:
             return self
-        X = jnp.where(self.mask, self.X, jnp.nan_to_num(self.X[jnp.argmax(self.mask)]))
-        y_var = None if self.y_var is None else jnp.where(self.mask, self.y_var, 0)
-        return evolve(self, X=X, y=jnp.where(self.mask, self.y, 0), y_var=y_var)
+        live = self.mask.any(axis=1)
+        X = jnp.where(live[:, None], self.X, jnp.nan_to_num(self.X[jnp.argmax(live)]))
+        y, y_var = jax.tree.map(lambda a: jnp.where(self.observed(), a, 0), (self.y, self.y_var))
+        exposure = None if self.exposure is None else jnp.where(self.mask, self.exposure, 1)
+        return evolve(self, X=X, y=y, y_var=y_var, exposure=exposure)
 
     def padded(self, rows: int) -> "Data":
         """The data with masked rows added at the end, to make `rows` in all."""
@@ -70,26 +75,50 @@ def bucket(n: int) -> int:
     return -(-n // step) * step
 
 
-def _per_row(value: Any, name: str, rows: int) -> AnyArray:
-    """One value for each row, as a column."""
+def per_entry(value: Any, name: str, rows: int, outputs: int) -> AnyArray:
+    """One value for each row, as a column, or one for each entry of y."""
     array = arrays.as_real(value, name)
-    if array.ndim == 0 and name == "y_var":
+    if array.ndim == 0 and name != "mask":
         return array + np.zeros((rows, 1), array.dtype)
-    if array.shape not in ((rows,), (rows, 1)):
+    if array.shape not in ((rows,), (rows, 1), (rows, outputs)):
+        entries = f", or shape {rows, outputs}" if outputs > 1 else ""
         raise ValueError(
-            f"{name} has shape {array.shape}, but needs one value for each of {rows} rows."
+            f"{name} has shape {array.shape}, but needs one value for each of {rows} rows{entries}."
         )
-    return array.reshape(rows, 1)
+    return array.reshape(rows, -1)
 
 
-def _check_values(X: AnyArray, y: AnyArray, y_var: AnyArray, mask: AnyArray) -> None:
+def as_exposure(value: Any, rows: int, outputs: int) -> AnyArray:
+    """Checks exposures."""
+    array = per_entry(value, "exposure", rows, outputs)
+    if isinstance(array, np.ndarray):
+        arrays.require((array > 0) & (array < np.inf), array, "exposure", "It must be positive.")
+    return array
+
+
+def as_outputs(y: Any) -> AnyArray:
+    """Outputs as an `(n, p)` array."""
+    if isinstance(y, list | tuple) and all(isinstance(row, list | tuple | np.ndarray) for row in y):
+        for index, row in enumerate(y):
+            if np.shape(row) != np.shape(y[0]):
+                raise ValueError(
+                    f"y has {np.size(row)} values in row {index}, but {np.size(y[0])} in row 0. "
+                    "Fill the gaps with NaN and pass mask=np.isfinite(y)."
+                )
+    return arrays.as_points(y, "y")
+
+
+def _check_values(X: AnyArray, y: AnyArray, y_var: AnyArray, mask: AnyArray, check: Any) -> None:
     """Refuses bad values among those that are observed and can be read."""
 
     def seen(array: AnyArray, where: AnyArray) -> AnyArray:
         return array if where is None or arrays.is_traced(array) else np.where(where, array, 0)
 
-    arrays.require_finite(seen(X, mask), "X")
-    arrays.require_finite(seen(y, mask), "y", "To skip such rows, pass mask=np.isfinite(y).")
+    arrays.require_finite(seen(X, None if mask is None else mask.any(axis=1)[:, None]), "X")
+    y = seen(y, mask)
+    arrays.require_finite(y, "y", "To skip such rows, pass mask=np.isfinite(y).")
+    if check is not None and isinstance(y, np.ndarray):
+        check(y)
     if isinstance(y_var, np.ndarray):
         y_var = seen(y_var, mask)
         arrays.require_finite(y_var, "y_var")
@@ -100,13 +129,15 @@ def _seen(array: AnyArray, mask: np.ndarray | None) -> AnyArray:
     """The rows of a concrete array that may be observed."""
     if not isinstance(array, np.ndarray):
         return array
-    return array[np.isfinite(array).all(axis=1) if mask is None else mask[:, 0]]
+    return array[np.isfinite(array).all(axis=1) if mask is None else mask.any(axis=1)]
 
 
-def _choose_level(y: np.ndarray) -> np.ndarray:
+def _choose_level(y: np.ndarray, mask: np.ndarray | None, centred: slice) -> np.ndarray:
     """The offset of each output. It refuses outputs whose predictions float32 would blur."""
     level = np.zeros(y.shape[1], np.float32)
-    for output, values in enumerate(y.T.astype(float)):
+    seen = np.isfinite(y) if mask is None else np.broadcast_to(mask, y.shape)
+    for output in np.flatnonzero(seen[:, centred].any(axis=0)):
+        values = y[seen[:, output], output].astype(float)
         size, spread = np.abs(values).max(), values.std()
         if size > 1e30 or 1e-14 * size < spread < 100 * np.finfo(np.float32).eps * size:
             raise ValueError(
@@ -123,8 +154,10 @@ def observe(
     y_var: Any = None,
     mask: Any = None,
     *,
+    exposure: Any = None,
+    check: Callable[[np.ndarray], None] | None = None,
     shiftable: bool = False,
-    centre_y: bool = True,
+    centred: slice = slice(0),
     like: Data | None = None,
 ) -> Data:
     """Checks and converts observations.
@@ -134,27 +167,27 @@ def observe(
         y: The outputs.
         y_var: Known noise variances.
         mask: Where y is observed.
+        exposure: What multiplies the rate of each count.
+        check: Refuses values of y that the model cannot have produced.
         shiftable: Whether the model can work on inputs with an origin taken off.
-        centre_y: Whether it can work on outputs with a level taken off.
+        centred: The leading outputs that it can work on with a level taken off.
         like: Earlier data, whose dtype and offsets these rows must share.
     """
-    X, y = arrays.as_points(X), arrays.as_real(y, "y")
-    if y.ndim not in (1, 2) or y.shape[1:] == (0,):
-        raise ValueError(f"y must have shape (n,) or (n, p), but has shape {y.shape}.")
+    X, y = arrays.as_points(X), as_outputs(y)
     if len(X) != len(y):
         raise ValueError(f"X has {len(X)} rows but y has {len(y)}. Give one y for each row of X.")
     if len(X) == 0:
         raise ValueError("X and y have no rows. At least one is needed.")
-    y = y.reshape(len(y), -1)
-    y_var = None if y_var is None else _per_row(y_var, "y_var", len(y))
+    y_var = None if y_var is None else per_entry(y_var, "y_var", *y.shape)
+    exposure = None if exposure is None else as_exposure(exposure, *y.shape)
     if mask is not None:
-        mask = _per_row(mask, "mask", len(y))
+        mask = per_entry(mask, "mask", *y.shape)
         if isinstance(mask, np.ndarray):
             arrays.require((mask == 0) | (mask == 1), mask, "mask", "It must be true or false.")
         mask = mask.astype(bool)
     readable = not arrays.is_traced(mask)
     if readable:
-        _check_values(X, y, y_var, mask)
+        _check_values(X, y, y_var, mask, check)
 
     dtype = arrays.float_type(X, y)
     origin: AnyArray = None
@@ -162,18 +195,19 @@ def observe(
     if like is not None:
         dtype, origin, level = like.X.dtype, like.origin, like.level
     elif dtype == np.float32:
-        X_seen, y_seen = (_seen(array, mask if readable else None) for array in (X, y))
+        known = mask if readable else None
+        X_seen = _seen(X, known)
         if arrays.loses_digits(X_seen, dtype):
             origin = arrays.choose_origin(X_seen) if shiftable else None
             arrays.require_held(X_seen, origin, "X")
-        if centre_y and arrays.loses_digits(y_seen, dtype):
-            level = _choose_level(y_seen)
+        if arrays.loses_digits(y, dtype):
+            level = _choose_level(y, known, centred)
         # Zeros, so that data with and without offsets shares its compiled programs.
         origin = np.zeros(X.shape[1], dtype) if origin is None else origin
         level = np.zeros(y.shape[1], dtype) if level is None else level
-    y_var = None if y_var is None else arrays.narrow(y_var, dtype)
+    y_var, exposure = (None if a is None else arrays.narrow(a, dtype) for a in (y_var, exposure))
     X, y = arrays.narrow(X, dtype, origin), arrays.narrow(y, dtype, level)
-    return Data(X, y, y_var, mask, origin, level)
+    return Data(X, y, y_var, mask, origin, level, exposure)
 
 
 def in_order(X: Any, columns: tuple[str, ...] | None) -> Any:

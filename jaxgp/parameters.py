@@ -32,9 +32,12 @@ Role = Literal[
     "anchor",  # a center that is taken from the data and then left alone
     "level",  # y, of either sign
     "slope",  # y / x, of either sign
+    "span",  # the width of x, which is taken from the data and then left alone
+    "points",  # rows of x
+    "mixing",  # y, of either sign, with a row for each output
     "real",  # any other number
 ]
-_SIGNED = ("center", "anchor", "level", "slope", "real")
+_SIGNED = ("center", "anchor", "level", "slope", "points", "mixing", "real")
 _MAY_VANISH = ("variance", "noise", "slope_variance")
 
 
@@ -123,7 +126,7 @@ def settle(given: Any, role: Role, name: str) -> tuple[Array, Mark]:
     """Checks a constructor's argument, and splits it into a leaf and a mark."""
     value, mark = (given.value, given.mark) if isinstance(given, Marked) else (given, Mark())
     mark = dataclasses.replace(
-        mark, role=role, unset=value is None, fixed=mark.fixed or role == "anchor"
+        mark, role=role, unset=value is None, fixed=mark.fixed or role in ("anchor", "span")
     )
     value = as_real(mark.placeholder if value is None else value, name)
     if is_traced(value):

@@ -1,6 +1,5 @@
 """The log marginal likelihood, and the problem that every solver is handed."""
 
-import math
 from typing import Any
 
 import jax
@@ -11,24 +10,68 @@ from jaxtyping import ArrayLike, Float
 
 from jaxgp.arrays import beside, is_traced
 from jaxgp.data import Data
+from jaxgp.kernels import Derivatives, White
+from jaxgp.kernels.base import terms, walk
+from jaxgp.kernels.derivatives import too_rough
+from jaxgp.kernels.outputs import count_outputs
 from jaxgp.model import GP
-from jaxgp.solvers.base import Problem, Solver
+from jaxgp.solvers import Dense, Solver
+from jaxgp.solvers.kronecker import Kronecker
+from jaxgp.solvers.laplace import MAX_STEPS, Laplace
+from jaxgp.solvers.outputs import Separate, Stacked
+from jaxgp.solvers.problem import Problem
+
+
+def _is_kronecker(gp: GP, data: Data) -> bool:
+    """Whether correlated outputs have the covariance K ⊗ B + I ⊗ diag(noise)."""
+    is_one_term = len(terms(gp.kernel)) == 1 and not any(
+        isinstance(part, White | Derivatives) for part in walk(gp.kernel)
+    )
+    is_even = gp.is_gaussian and data.y_var is None and not callable(gp.noise_variance)
+    is_whole = data.mask is None or data.mask.shape[1] == 1
+    return isinstance(gp.solver, Dense) and is_one_term and is_even and is_whole
+
+
+def _for_outputs(gp: GP, data: Data, noise: Array) -> Solver:
+    """The model's solver, wrapped if the outputs cannot share its work."""
+    outputs, described = data.y.shape[1], count_outputs(gp.kernel, data.X.shape[1])
+    if described not in (None, outputs):
+        raise ValueError(
+            f"The kernel describes {described} outputs, but each row of y has {outputs}. Give y "
+            f"the shape (n, {described}), and mask what was not observed."
+        )
+    if described:
+        return Stacked(Kronecker() if _is_kronecker(gp, data) else gp.solver)
+    are_alike = gp.is_gaussian and noise.shape[1] == data.observed().shape[1] == 1
+    return gp.solver if outputs == 1 or are_alike else Separate(gp.solver)
 
 
 def pose(gp: GP, data: Data) -> tuple[Solver, Problem]:
     """Subtracts the mean and gathers the noise, once for every solver."""
     gp, data = gp.framed(data), data.cleaned()
-    outputs = data.y.shape[1]
-    noise = gp.noise_at(data.X)
+    noise = gp.noise_at(data.X, data.y.shape[1])
     # A traced negative variance cannot be refused, and must not give a plausible answer.
     for part in (noise, *([] if data.y_var is None else [data.y_var])):
         noise = jnp.where(part < 0, jnp.nan, noise)
     noise = noise if data.y_var is None else noise + data.y_var
-    residual = data.y - gp.mean_at(data.X, outputs)
-    if data.mask is not None:
-        residual = jnp.where(data.mask, residual, 0)
-    mask = None if data.mask is None else data.mask[:, 0]
-    return gp.solver, Problem(gp.kernel, data.X, residual, noise[:, 0], mask)
+    solver = _for_outputs(gp, data, noise)
+    mean = gp.mean_at(data.X, data.y.shape[1])
+    residual = data.y - mean if data.mask is None else jnp.where(data.mask, data.y - mean, 0)
+    noise, mask = jax.tree.map(
+        lambda a: a[:, 0] if solver is gp.solver else jnp.broadcast_to(a, data.y.shape),
+        (noise, data.mask),
+    )
+    if not gp.is_gaussian:
+        offset = mean if data.exposure is None else mean + jnp.log(data.exposure)
+        solver = Laplace(solver, gp.likelihood, data.y, offset)
+    return solver, Problem(gp.kernel, data.X, residual, noise, mask)
+
+
+def require_room(gp: GP, data: Data, rows: int) -> None:
+    """Refuses a problem of this many rows that cannot fit in memory."""
+    if data.y.shape[1] > 1 and count_outputs(gp.kernel, data.X.shape[1]):
+        rows *= 2 if _is_kronecker(gp, data) else data.y.shape[1]
+    gp.solver.check(rows, data.X.dtype)
 
 
 def prepare(gp: GP, X: Any, y: Any, y_var: Any, mask: Any) -> Data:
@@ -36,14 +79,25 @@ def prepare(gp: GP, X: Any, y: Any, y_var: Any, mask: Any) -> Data:
     if not isinstance(gp, GP):
         raise TypeError(f"gp must be a jaxgp.GP, as in GP(kernel), but is a {type(gp).__name__}.")
     data = gp.observe(X, y, y_var, mask)
-    gp.solver.check(len(data.X), data.X.dtype)
+    require_room(gp, data, len(data.X))
     return data
 
 
-def require_success(gp: GP, evidence: Array) -> None:
+def has_failed(result: Array) -> bool:
+    """Whether a result can be read, and has NaN in it."""
+    return not is_traced(result) and bool(np.isnan(np.asarray(result)).any())
+
+
+def require_success(gp: GP, result: Array) -> None:
     """Raises in a bare call where a traced one is left with NaN."""
-    if not is_traced(evidence) and math.isnan(np.asarray(evidence)):
-        raise ValueError(gp.solver.failure())
+    if not has_failed(result):
+        return
+    causes = [gp.solver.failure()]
+    if isinstance(gp.kernel, Derivatives):
+        causes.insert(0, str(too_rough(gp.kernel.kernel)))
+    if not gp.is_gaussian:
+        causes.insert(0, f"The search for the mode did not converge in {MAX_STEPS} steps.")
+    raise ValueError(" Or else: ".join(causes))
 
 
 @jax.jit
@@ -63,8 +117,9 @@ def log_marginal_likelihood(
 ) -> Float[Array, ""]:
     """log N(y; m(X), K + σ²I + diag(y_var)), the total over all points.
 
-    It has derivatives of every order in `gp`, `X`, `y` and `y_var`. With the default solver it
-    costs n³/3 flops, or n³ with its gradient.
+    With another likelihood it is Laplace's approximation, and with `Inducing` a lower bound. It has
+    derivatives of every order in `gp`, `X`, `y` and `y_var`. With the default solver it costs
+    n³/3 flops, or n³ with its gradient.
 
     Args:
         gp: The model.

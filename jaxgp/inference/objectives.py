@@ -10,9 +10,10 @@ from jaxtyping import ArrayLike, Float
 from jaxgp.arrays import beside
 from jaxgp.data import Data
 from jaxgp.inference.evidence import evidence, pose, prepare, require_success
-from jaxgp.linalg.gaussian import LOG_2PI
+from jaxgp.likelihoods import Gaussian
 from jaxgp.model import GP
 from jaxgp.parameters import slots
+from jaxgp.solvers.laplace import Laplace
 from jaxgp.transforms import Builder, log_prior
 
 
@@ -20,9 +21,14 @@ from jaxgp.transforms import Builder, log_prior
 def _loo_log_density(gp: GP, data: Data) -> Array:
     solver, problem = pose(gp, data)
     mean, variance = solver.leave_one_out(problem)
-    variance = problem.masked(variance, 1)
-    terms = (problem.residual - mean).T ** 2 / variance + jnp.log(variance) + LOG_2PI
-    return -0.5 * jnp.sum(problem.masked(terms))
+    live, variance = data.observed(), variance.reshape(len(mean), -1)
+    mean, variance = jnp.where(live, mean, 0), jnp.where(live, variance, 1)
+    if isinstance(solver, Laplace):  # Its moments are those of the latent values.
+        noise = jnp.where(live, problem.noise.reshape(len(mean), -1), 1)
+        terms = solver.likelihood.log_predictive(solver.y, mean + solver.offset, variance, noise)
+    else:
+        terms = Gaussian().log_density(problem.residual, mean, variance)
+    return jnp.sum(terms, where=live)
 
 
 def loo_log_density(

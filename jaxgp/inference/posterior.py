@@ -1,35 +1,30 @@
 """The posterior: factorised once, immutable, and a pytree."""
 
-from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxgp import arrays
 from jaxgp.arrays import beside
-from jaxgp.data import Data, bucket, in_order, locate, observe
-from jaxgp.inference import paths
-from jaxgp.inference.evidence import pose, prepare, require_success
+from jaxgp.data import Data, as_exposure, bucket, in_order, locate
+from jaxgp.inference import programs
+from jaxgp.inference.evidence import has_failed, prepare, require_room, require_success
+from jaxgp.inference.programs import Conditioned, Prediction
 from jaxgp.kernels.base import terms
+from jaxgp.kernels.derivatives import require_smooth, too_rough
 from jaxgp.model import GP, count
-from jaxgp.parameters import evolve
-from jaxgp.solvers.base import State
+from jaxgp.solvers.state import State
 
 
-class Prediction(NamedTuple):
-    """A mean and a variance for each point, or a covariance matrix under `full_cov`."""
-
-    mean: Array
-    variance: Array
-
-
-class Posterior(eqx.Module):
+class Posterior(Conditioned):
     """A Gaussian process conditioned on data. Made by `posterior` or `optimize_hyperparams`.
+
+    With p outputs, every result has a last axis of length p.
 
     Attributes:
         gp: The model.
@@ -39,9 +34,6 @@ class Posterior(eqx.Module):
         columns: The names of the columns, if X was a data frame.
     """
 
-    gp: GP
-    data: Data
-    state: State
     used: Array | None = None
     columns: tuple[str, ...] | None = eqx.field(static=True, default=None)
 
@@ -54,6 +46,15 @@ class Posterior(eqx.Module):
     def log_marginal_likelihood(self) -> Array:
         """The evidence of the data. It is NaN if conditioning failed under tracing."""
         return self.state.evidence
+
+    @property
+    def diagnostics(self) -> dict[str, Array]:
+        """How good an approximation is. It is empty for exact inference.
+
+        `Inducing` gives the `gap` to an upper bound on the evidence; `Iterative` its `residual`,
+        `iterations` and `converged`; and a non-Gaussian likelihood `newton_steps` and `converged`.
+        """
+        return self.state.diagnostics()
 
     @property
     def capacity(self) -> int:
@@ -79,9 +80,47 @@ class Posterior(eqx.Module):
         """Drops the spare rows, unless their number is traced."""
         return rows if self.used is None or arrays.is_traced(self.used) else rows[: int(self.used)]
 
+    def _checked(self, result: Any) -> Any:
+        """Raises in a bare call if a solver's iterations have left NaN in the result."""
+        if self.gp.solver.iterates:
+            require_success(self.gp, jax.tree.leaves(result)[-1])
+        return result
+
+    def _exposure(self, given: Any, rows: int, *, required: bool) -> Any:
+        """The exposure of new rows: as given, or else the likelihood's if it is one number."""
+        own = self.gp.exposure
+        if own is None and given is not None:
+            raise ValueError("Only a Poisson likelihood takes an exposure.")
+        if given is None and own is not None and own.ndim and required:
+            raise ValueError("The data had an exposure for each row, so pass exposure= for these.")
+        given = own if given is None and own is not None and not own.ndim else given
+        return None if given is None else as_exposure(given, rows, self.data.y.shape[1])
+
+    def _observe(self, X: Any, y: Any, y_var: Any, mask: Any, exposure: Any) -> Data:
+        """New rows, in the frame of the old. One row may be given without its axis."""
+        points, y = arrays.as_real(in_order(X, self.columns), "X"), arrays.as_real(y, "y")
+        if (
+            y.ndim == (self.data.y.shape[1] > 1)
+            and points.ndim < 2
+            and points.size == self.data.X.shape[1]
+        ):
+            points, y = points.reshape(1, -1), y[None]
+            y_var, mask = (
+                a if a is None else arrays.as_real(a, "mask")[None] if np.ndim(a) < y.ndim else a
+                for a in (y_var, mask)
+            )
+        exposure = self._exposure(exposure, len(arrays.as_points(points)), required=True)
+        new = self.gp.observe(points, y, y_var, mask, exposure=exposure, like=self.data)
+        for name, ours, theirs in (("X", self.data.X, new.X), ("y", self.data.y, new.y)):
+            if ours.shape[1] != theirs.shape[1]:
+                raise ValueError(
+                    f"{name} has {theirs.shape[1]} columns, but the posterior has {ours.shape[1]}."
+                )
+        return new
+
     def mean(self, X: ArrayLike | None = None) -> Float[Array, " m"]:
         """The posterior mean alone, in O(n) a point. Without X, at the training points."""
-        return _mean(self, self._locate(X))
+        return programs.mean(self, self._locate(X))
 
     def predict(
         self, X: ArrayLike | None = None, *, full_cov: bool = False, include_noise: bool = False
@@ -90,7 +129,8 @@ class Posterior(eqx.Module):
 
         Args:
             X: Test points, of shape `(m,)` or `(m, d)`. By default, the training points.
-            full_cov: Return the `(m, m)` covariance in place of the variances.
+            full_cov: Return the `(m, m)` covariance in place of the variances. It is `(m, m, p)`
+                for independent outputs, and `(m, p, m, p)` for correlated ones.
             include_noise: Add the model's noise, to predict a new observation.
 
         >>> gp = jaxgp.GP(kernels.RBF(), noise_variance=1.0)
@@ -98,11 +138,56 @@ class Posterior(eqx.Module):
         >>> round(mean.item(), 6), round(variance.item(), 6)
         (1.0, 0.5)
         """
-        return _predict(self, self._locate(X), bool(full_cov), bool(include_noise))
+        if include_noise and not self.gp.is_gaussian:
+            raise ValueError("include_noise is for Gaussian noise. Use predict_observation.")
+        flags = bool(full_cov), bool(include_noise)
+        return self._checked(programs.predict(self, self._locate(X), *flags))
+
+    def predict_observation(
+        self, X: ArrayLike | None = None, *, exposure: ArrayLike | None = None
+    ) -> Prediction:
+        """The mean and variance of a new y, under any likelihood. For labels, the mean is P(1).
+
+        Counts are at the `exposure` given, or else the likelihood's if it is one number, or else 1.
+        """
+        X = self._locate(X)
+        exposure = self._exposure(exposure, len(X), required=False)
+        return self._checked(programs.observation(self, X, exposure))
+
+    def log_predictive_density(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        *,
+        y_var: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
+    ) -> Float[Array, " m"]:
+        """log p(y | data) for each new observation on its own, and 0 where `mask` is false."""
+        return self._checked(
+            programs.log_predictive(self, self._observe(X, y, y_var, mask, exposure))
+        )
+
+    def gradient(self, X: ArrayLike | None = None) -> Prediction:
+        """The mean and variance of each partial derivative of the latent function, as `(m, d)`.
+
+        >>> gp = jaxgp.GP(kernels.RBF(lengthscale=2.0))
+        >>> jaxgp.posterior(gp, [0.0], [0.0]).gradient([50.0]).variance.tolist()
+        [[0.25]]
+        """
+        require_smooth(self.gp.kernel)
+        result = programs.gradient(self, self._locate(X))
+        if not self.gp.solver.iterates and has_failed(result.variance):
+            raise too_rough(self.gp.kernel)
+        return self._checked(result)
+
+    def weights(self) -> Prediction:
+        """With `WeightSpace`, the mean `(h,)` and covariance `(h, h)` of the features' weights."""
+        return programs.weights(self)
 
     def sample(self, key: Array, X: ArrayLike | None = None, num: int = 1) -> Float[Array, "num m"]:
         """Joint draws of the latent function, in O(m³) with the default solver."""
-        return _sample(self, key, self._locate(X), count(num))
+        return self._checked(programs.sample(self, key, self._locate(X), count(num)))
 
     def sample_paths(self, key: Array, num: int = 1) -> "Paths":
         """Draws of the latent function that can be evaluated anywhere, and differentiated.
@@ -110,7 +195,7 @@ class Posterior(eqx.Module):
         Each is a random-feature draw from the prior, moved onto the data by the exact update. The
         result maps `(m, d)` points to `(num, m)` values, in time linear in m.
         """
-        return Paths(self, key, _path_updates(self, key, count(num)), count(num))
+        return Paths(self, key, programs.drawn(self, key, count(num)), count(num))
 
     def components(self, X: ArrayLike | None = None) -> dict[str, Prediction]:
         """The prediction of each term of a sum kernel, and of the prior mean.
@@ -119,14 +204,20 @@ class Posterior(eqx.Module):
         the prediction. The variances do not, since the terms are correlated given the data.
         """
         names = [f"{i}: {type(term).__name__}" for i, term in enumerate(terms(self.gp.kernel))]
-        return dict(zip([*names, "mean"], _components(self, self._locate(X)), strict=True))
+        parts = map(self._checked, programs.components(self, self._locate(X)))
+        return dict(zip([*names, "mean"], parts, strict=True))
 
     def loo(self) -> Prediction:
         """The mean and variance, noise included, of each observation given all the others.
 
         Masked rows are NaN. So are spare rows, which are kept only when the posterior is traced.
         """
-        return Prediction(*map(self._in_use, _loo(self)))
+        found = programs.loo(self)
+        if self.gp.solver.iterates:
+            self._checked(
+                jnp.where(self.data.observed(), found.variance.reshape(self.data.y.shape), 0)
+            )
+        return Prediction(*map(self._in_use, found))
 
     def update(
         self,
@@ -135,6 +226,7 @@ class Posterior(eqx.Module):
         *,
         y_var: ArrayLike | None = None,
         mask: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
     ) -> "Posterior":
         """The posterior with more rows and the same hyperparameters, in O(n²) a row.
 
@@ -142,16 +234,7 @@ class Posterior(eqx.Module):
         call enlarges the posterior, and a traced one sets `overflowed`. One row may be given as a
         point and a number.
         """
-        points, y = arrays.as_real(in_order(X, self.columns), "X"), arrays.as_real(y, "y")
-        if y.ndim == 0:
-            points, y = points.reshape(1, -1), y.reshape(1)
-            mask = None if mask is None else arrays.as_real(mask, "mask").reshape(1)
-        new = observe(points, y, y_var, mask, like=self.data)
-        for name, ours, theirs in (("X", self.data.X, new.X), ("y", self.data.y, new.y)):
-            if ours.shape[1] != theirs.shape[1]:
-                raise ValueError(
-                    f"{name} has {theirs.shape[1]} columns, but the posterior has {ours.shape[1]}."
-                )
+        new = self._observe(X, y, y_var, mask, exposure)
         capacity = self.capacity
         if not arrays.is_traced(self.used) and self.used is not None and int(self.used) > capacity:
             raise ValueError("This posterior lost rows when a traced update outgrew its capacity.")
@@ -159,8 +242,8 @@ class Posterior(eqx.Module):
             capacity = size if arrays.is_traced(self, new) else bucket(size)
         elif len(new.X) > capacity:
             raise ValueError(f"{len(new.X)} more rows cannot fit in a capacity of {capacity}.")
-        self.gp.solver.check(capacity, new.X.dtype)
-        data, state, used = _update(self, new, capacity)
+        require_room(self.gp, new, capacity)
+        data, state, used = programs.update(self, self.size, new, capacity)
         require_success(self.gp, state.evidence)
         is_full = self.used is None and arrays.is_traced(self, new)
         return Posterior(self.gp, data, state, None if is_full else used, self.columns)
@@ -175,115 +258,15 @@ class Paths(eqx.Module):
     num: int = eqx.field(static=True)
 
     def __call__(self, X: ArrayLike) -> Float[Array, "num m"]:
-        return _evaluate_paths(self, self.posterior._locate(X))
-
-
-def _shaped(values: Array) -> Array:
-    """Drops the axis of outputs if there is only one."""
-    return values[..., 0] if values.shape[-1] == 1 else values
-
-
-def _prior_mean(posterior: Posterior, X: Array) -> Array:
-    """The prior mean, in the caller's units. It is NaN if conditioning failed."""
-    data = posterior.data
-    mean = posterior.gp.framed(data).mean_at(X, data.y.shape[1]) + _poison(posterior)
-    return mean if data.level is None else mean + data.level
-
-
-def _poison(posterior: Posterior) -> Array:
-    return jnp.where(jnp.isnan(posterior.state.evidence), jnp.nan, 0).astype(posterior.data.X.dtype)
-
-
-def _prediction(posterior: Posterior, mean: Array, spread: Array) -> Prediction:
-    spread = jnp.broadcast_to(spread, (*spread.shape[:-1], mean.shape[-1])) + _poison(posterior)
-    return Prediction(_shaped(mean), _shaped(spread))
-
-
-@jax.jit
-def _mean(posterior: Posterior, X: Array) -> Array:
-    _, problem = pose(posterior.gp, posterior.data)
-    return _shaped(posterior.state.mean(problem, X) + _prior_mean(posterior, X))
-
-
-@partial(jax.jit, static_argnums=(2, 3))
-def _predict(posterior: Posterior, X: Array, full_cov: bool, include_noise: bool) -> Prediction:
-    _, problem = pose(posterior.gp, posterior.data)
-    mean, spread = posterior.state.predict(problem, X, full_cov=full_cov)
-    spread = spread[..., None]
-    if include_noise:
-        noise = posterior.gp.framed(posterior.data).noise_at(X)
-        spread += jnp.eye(len(X), dtype=X.dtype)[..., None] * noise if full_cov else noise
-    return _prediction(posterior, mean + _prior_mean(posterior, X), spread)
-
-
-@partial(jax.jit, static_argnums=3)
-def _sample(posterior: Posterior, key: Array, X: Array, num: int) -> Array:
-    _, problem = pose(posterior.gp, posterior.data)
-    return _shaped(posterior.state.sample(problem, key, X, num) + _prior_mean(posterior, X))
-
-
-@partial(jax.jit, static_argnums=2)
-def _path_updates(posterior: Posterior, key: Array, num: int) -> State:
-    solver, problem = pose(posterior.gp, posterior.data)
-    return paths.updates(solver, problem, posterior.state, key, num)
-
-
-@jax.jit
-def _evaluate_paths(drawn: Paths, X: Array) -> Array:
-    _, problem = pose(drawn.posterior.gp, drawn.posterior.data)
-    values = paths.evaluate(problem, drawn.updates, drawn.key, drawn.num, X)
-    return _shaped(values + _prior_mean(drawn.posterior, X))
-
-
-@jax.jit
-def _components(posterior: Posterior, X: Array) -> list[Prediction]:
-    _, problem = pose(posterior.gp, posterior.data)
-    parts = [
-        posterior.state.predict(problem, X, term=term) for term in range(len(terms(problem.kernel)))
-    ]
-    zeros = jnp.zeros_like(parts[0][0])
-    parts.append((zeros + _prior_mean(posterior, X), zeros[:, 0]))
-    return [_prediction(posterior, mean, variance[:, None]) for mean, variance in parts]
-
-
-@jax.jit
-def _loo(posterior: Posterior) -> Prediction:
-    _, problem = pose(posterior.gp, posterior.data)
-    mean, variance = posterior.state.leave_one_out(problem)
-    mean, variance = mean + _prior_mean(posterior, problem.X), variance[:, None]
-    observed = posterior.data.observed()
-    return _prediction(posterior, *(jnp.where(observed, a, jnp.nan) for a in (mean, variance)))
-
-
-@partial(jax.jit, static_argnums=2)
-def _update(posterior: Posterior, new: Data, capacity: int) -> tuple[Data, State, Array]:
-    start, added = jnp.asarray(posterior.size, jnp.int32), len(new.X)
-    old, new = posterior.data.padded(capacity), new.padded(added)
-    if old.y_var is not None or new.y_var is not None:
-        old, new = (d if d.y_var is not None else _without_variances(d) for d in (old, new))
-
-    data = old.map_rows(
-        lambda rows, more: lax.dynamic_update_slice_in_dim(rows, more, start, 0), new
-    )
-    state = posterior.state.extended(*pose(posterior.gp, data), start, added)
-    failed = (start + added > capacity) | jnp.isnan(posterior.state.evidence)
-    return data, evolve(state, evidence=jnp.where(failed, jnp.nan, state.evidence)), start + added
-
-
-def _without_variances(data: Data) -> Data:
-    return evolve(data, y_var=jnp.zeros_like(data.y[:, :1]))
-
-
-@jax.jit
-def _condition(gp: GP, data: Data) -> tuple[Data, State]:
-    solver, problem = pose(gp, data)
-    return data, solver.condition(problem)
+        points = self.posterior._locate(X)
+        values = programs.paths(self.posterior, self.updates, self.key, points, self.num)
+        return self.posterior._checked(values)
 
 
 def condition(gp: GP, data: Data, used: int | None, columns: tuple[str, ...] | None) -> Posterior:
     """`posterior` for data that is already checked. A failure leaves NaN in it."""
     size = None if used is None else jnp.asarray(np.int32(used))
-    data, state = _condition(gp, data)
+    data, state = programs.condition(gp, data)
     return Posterior(gp, data, state, size, columns)
 
 
@@ -313,7 +296,7 @@ def posterior(
             raise ValueError(
                 f"capacity must be a whole number, at least {used}, but is {capacity}."
             )
-        gp.solver.check(capacity, data.X.dtype)
+        require_room(gp, data, capacity)
         data = data.padded(capacity)
     result = condition(gp, beside(data, X, y), used, arrays.column_names(X))
     require_success(gp, result.state.evidence)

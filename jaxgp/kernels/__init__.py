@@ -2,7 +2,10 @@
 
 from jaxgp.kernels.base import Constant, Kernel, Product, Stationary, Sum
 from jaxgp.kernels.custom import Warp, from_function
+from jaxgp.kernels.derivatives import Derivatives
+from jaxgp.kernels.features import Features, RandomFeatures
 from jaxgp.kernels.oscillating import SHO, Cosine, Periodic, SpectralMixture
+from jaxgp.kernels.outputs import Coregion
 from jaxgp.kernels.radial import RBF, Matern12, Matern32, Matern52, Radial, RationalQuadratic
 from jaxgp.kernels.simple import Linear, Polynomial, White
 
@@ -10,7 +13,10 @@ __all__ = [
     "RBF",
     "SHO",
     "Constant",
+    "Coregion",
     "Cosine",
+    "Derivatives",
+    "Features",
     "Kernel",
     "Linear",
     "Matern12",
@@ -20,6 +26,7 @@ __all__ = [
     "Polynomial",
     "Product",
     "Radial",
+    "RandomFeatures",
     "RationalQuadratic",
     "SpectralMixture",
     "Stationary",

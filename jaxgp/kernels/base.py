@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -14,6 +14,7 @@ from jaxtyping import ArrayLike, Float
 
 from jaxgp import arrays
 from jaxgp.linalg.modes import Modes
+from jaxgp.linalg.primitives import matmul
 from jaxgp.parameters import Parameterized, evolve, hyperparameter
 
 
@@ -52,6 +53,14 @@ class Kernel(Parameterized):
         """Independent random functions φ with E[φ(x)] = 0 and E[φ(x) φ(z)] = `cross`."""
         raise TypeError(
             f"{self!r} has no random features, which sample_paths needs. Use sample instead."
+        )
+
+    def features(self, X: Float[Array, "n d"]) -> tuple[Float[Array, "n h"], Float[Array, " h"]]:
+        """Basis functions Φ and the variances v of their weights: `cross` is Φ diag(v) Φᵀ."""
+        raise TypeError(
+            f"WeightSpace cannot use {self!r}. It takes Features, Linear, Polynomial, Cosine, "
+            "Constant, White, and their sums and products. Approximate a stationary kernel with "
+            "RandomFeatures(kernel, count), or use solvers.Inducing(count)."
         )
 
     def modes(self, lag: Float[Array, " lanes"], harmonics: int) -> list[Modes]:
@@ -157,6 +166,12 @@ def scalar(value: Array, name: str) -> Array:
     return value.reshape(())
 
 
+def signed_sums(key: Array, values: Array, variances: Array, count: int) -> Array:
+    """Random features from a kernel's `features`."""
+    signs = jax.random.rademacher(key, (len(variances), count), values.dtype)
+    return matmul(values * jnp.sqrt(variances), signs)
+
+
 def _cosine(angle: Array) -> Array:
     """cos as a polynomial, good to rounding. XLA's own is not vectorised in float64 on a CPU."""
     half = angle / 2 - jnp.pi * jnp.round(angle / (2 * jnp.pi))
@@ -204,6 +219,9 @@ class Constant(Stationary):
     def random_features(self, key: Array, X: Array, count: int) -> Array:
         return self.wave(key, jnp.zeros((1, count), X.dtype)) + jnp.zeros_like(X[:, :1])
 
+    def features(self, X: Array) -> tuple[Array, Array]:
+        return jnp.ones_like(X[:, :1]), scalar(self.variance, "variance")[None]
+
     def modes(self, lag: Array, harmonics: int) -> list[Modes]:
         return [Modes(0 * lag[None, None, None], self.deviation[None, None], damped=False)]
 
@@ -243,6 +261,10 @@ class Sum(Combination):
 
     operation: ClassVar = operator.add
 
+    def features(self, X: Array) -> tuple[Array, Array]:
+        values, variances = zip(*(part.features(X) for part in self.parts), strict=True)
+        return jnp.hstack(values), jnp.hstack(variances)
+
     def modes(self, lag: Array, harmonics: int) -> list[Modes]:
         return [group for part in self.parts for group in part.modes(lag, harmonics)]
 
@@ -255,6 +277,9 @@ class Product(Combination):
 
     operation: ClassVar = operator.mul
 
+    def features(self, X: Array) -> tuple[Array, Array]:
+        return multiplied([part.features(X) for part in self.parts])
+
     def modes(self, lag: Array, harmonics: int) -> list[Modes]:
         return functools.reduce(
             lambda left, right: [a.times(b) for a in left for b in right],
@@ -265,6 +290,12 @@ class Product(Combination):
         return " * ".join(f"({p!r})" if isinstance(p, Sum) else repr(p) for p in self.parts)
 
 
+def multiplied(factors: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    """The features of a product: every product of one feature from each factor."""
+    values, variances = zip(*factors, strict=True)
+    return functools.reduce(jax.vmap(jnp.kron), values), functools.reduce(jnp.kron, variances)
+
+
 def _operands(kind: type[Combination], *operands: Any) -> tuple[Kernel, ...]:
     kernels = [k if isinstance(k, Kernel) else Constant(k) for k in operands]
     return tuple(part for k in kernels for part in (k.parts if isinstance(k, kind) else [k]))
@@ -273,6 +304,14 @@ def _operands(kind: type[Combination], *operands: Any) -> tuple[Kernel, ...]:
 def terms(kernel: Kernel) -> tuple[Kernel, ...]:
     """The terms of a sum, or the kernel itself."""
     return kernel.parts if isinstance(kernel, Sum) else (kernel,)
+
+
+def walk(kernel: Kernel) -> Iterator[Kernel]:
+    """A kernel and every kernel inside it."""
+    yield kernel
+    for child in jax.tree.leaves(kernel, lambda x: x is not kernel and isinstance(x, Kernel)):
+        if isinstance(child, Kernel):
+            yield from walk(child)
 
 
 class Mapped(Kernel):
@@ -295,6 +334,9 @@ class Mapped(Kernel):
 
     def random_features(self, key: Array, X: Array, count: int) -> Array:
         return self.kernel.random_features(key, self.transform(X), count)
+
+    def features(self, X: Array) -> tuple[Array, Array]:
+        return self.kernel.features(self.transform(X))
 
 
 class On(Mapped):

@@ -90,6 +90,10 @@ class Cosine(Stationary):
     def random_features(self, key: Array, X: Array, count: int) -> Array:
         return self.wave(key, jnp.tile(phases(X, self.period).sum(1, keepdims=True), count))
 
+    def features(self, X: Array) -> tuple[Array, Array]:
+        angle = phases(X, self.period).sum(axis=1)
+        return jnp.c_[jnp.cos(angle), jnp.sin(angle)], jnp.full(2, self.diagonal(X[:1]))
+
     def modes(self, lag: Array, harmonics: int) -> list[Modes]:
         return [_rotations(phases(lag[:, None], self.period).T, self.deviation[None])]
 

@@ -5,9 +5,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgp.kernels.base import Kernel, Stationary, per_column, scalar
+from jaxgp.kernels.base import Kernel, Stationary, multiplied, per_column, scalar, signed_sums
 from jaxgp.linalg.modes import Modes
-from jaxgp.linalg.primitives import inner, matmul
+from jaxgp.linalg.primitives import inner
 from jaxgp.parameters import evolve, hyperparameter
 
 
@@ -28,6 +28,9 @@ class White(Stationary):
     def random_features(self, key: Array, X: Array, count: int) -> Array:
         return jnp.zeros((len(X), count), X.dtype)
 
+    def features(self, X: Array) -> tuple[Array, Array]:
+        return X[:, :0], X[0, :0]
+
     def modes(self, lag: Array, harmonics: int) -> list[Modes]:
         return []
 
@@ -47,11 +50,12 @@ class DotProduct(Kernel):
         variance = per_column(self.variance, X, "variance")
         return self.profile(inner((X - center) * variance, Z - center))
 
+    def features(self, X: Array) -> tuple[Array, Array]:
+        return X - per_column(self.center, X, "center"), per_column(self.variance, X, "variance")
+
     def _planes(self, key: Array, X: Array, count: int) -> Array:
         """Random features of the product itself."""
-        slopes = jnp.sqrt(per_column(self.variance, X, "variance"))
-        signs = jax.random.rademacher(key, (X.shape[1], count), X.dtype)
-        return matmul((X - per_column(self.center, X, "center")) * slopes, signs)
+        return signed_sums(key, *DotProduct.features(self, X), count)
 
     @property
     def shiftable(self) -> bool:
@@ -85,6 +89,11 @@ class Polynomial(DotProduct):
 
     def profile(self, product: Array) -> Array:
         return (scalar(self.offset, "offset") + product) ** int(self.degree)
+
+    def features(self, X: Array) -> tuple[Array, Array]:
+        values, variances = super().features(X)
+        factor = jnp.c_[values, jnp.ones_like(X[:, 0])], jnp.append(variances, self.offset)
+        return multiplied([factor] * int(self.degree))
 
     def random_features(self, key: Array, X: Array, count: int) -> Array:
         keys, shape = jax.random.split(key), (int(self.degree), count)

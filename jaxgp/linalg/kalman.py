@@ -20,7 +20,7 @@ from jaxgp.linalg import stretches
 from jaxgp.linalg.gaussian import LOG_2PI, with_gradient
 from jaxgp.linalg.modes import Modes, change, congruent_change, eye, flip, product, root
 from jaxgp.linalg.platforms import Plan, per_platform
-from jaxgp.linalg.primitives import chunks
+from jaxgp.linalg.streaming import chunks
 
 
 class Dynamics(eqx.Module):

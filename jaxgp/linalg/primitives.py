@@ -1,4 +1,4 @@
-"""Products, solves and row loops that are exact in float32 and safe under `vmap`."""
+"""Products and solves that are exact in float32 and safe under `vmap`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,6 +20,19 @@ einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 def inner(A: Array, B: Array) -> Array:
     """A Bᵀ, with no transposed copy."""
     return lax.dot_general(A, B, (((1,), (1,)), ((), ())), precision=lax.Precision.HIGHEST)
+
+
+def lengths(A: Array, axes: int) -> Array:
+    """A Aᵀ if `axes` is 2, and its diagonal, the rows' squared lengths, if it is 1."""
+    return inner(A, A) if axes == 2 else jnp.sum(A**2, axis=1)
+
+
+def paired(A: Array, B: Array, axes: int) -> Array:
+    """Likewise for A Bᵀ, where that is symmetric but for rounding."""
+    if axes == 1:
+        return jnp.sum(A * B, axis=1)
+    whole = inner(A, B)
+    return (whole + whole.T) / 2
 
 
 def batch_safely(routine: Callable[..., Any]) -> Callable[..., Any]:
@@ -120,28 +133,3 @@ def cho_solve(U: Array, B: Array) -> Array:
     return lax.custom_linear_solve(
         lambda X: matmul(inner(X, U), U), B.reshape(-1, len(U)), solve, symmetric=True
     ).reshape(B.shape)
-
-
-def chunks(array: Array, size: int, mode: str = "edge") -> Array:
-    """Splits the rows into equal chunks of `size`, padding the last."""
-    padding = [(0, -len(array) % size)] + [(0, 0)] * (array.ndim - 1)
-    return jnp.pad(array, padding, mode).reshape(-1, size, *array.shape[1:])
-
-
-def map_rows(function: Callable[[Array], Any], X: Array, width: int, least: int = 8) -> Any:
-    """Applies a row-wise function to X in chunks, so that memory stays bounded, in `grad` too.
-
-    Args:
-        function: From some rows of X to arrays with as many rows.
-        X: The rows.
-        width: How many numbers the function holds for each row.
-        least: The fewest rows in a chunk.
-    """
-
-    def run(size: int) -> Any:
-        if size >= len(X):
-            return function(X)
-        results = lax.map(jax.checkpoint(function, prevent_cse=False), chunks(X, size))
-        return jax.tree.map(lambda r: r.reshape(-1, *r.shape[2:])[: len(X)], results)
-
-    return per_platform(run, lambda plan: even_split(len(X), max(plan.entries // width, least)))

@@ -17,7 +17,8 @@ from jax import Array, lax
 from jaxgp.linalg.blocks import invert_by_elimination, invert_by_halves, invert_by_solving
 from jaxgp.linalg.matrices import Symmetric
 from jaxgp.linalg.platforms import Tiling
-from jaxgp.linalg.primitives import chunks, inner, matmul, native_cholesky, native_solve
+from jaxgp.linalg.primitives import inner, matmul, native_cholesky, native_solve
+from jaxgp.linalg.streaming import chunks
 
 
 class Swept(NamedTuple):

@@ -2,6 +2,9 @@
 
 from jaxgp.solvers.base import Solver
 from jaxgp.solvers.dense import Dense
+from jaxgp.solvers.inducing import Inducing
+from jaxgp.solvers.iterative import Iterative
 from jaxgp.solvers.state_space import StateSpace
+from jaxgp.solvers.weight_space import WeightSpace
 
-__all__ = ["Dense", "Solver", "StateSpace"]
+__all__ = ["Dense", "Inducing", "Iterative", "Solver", "StateSpace", "WeightSpace"]

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Callable
 from typing import ClassVar
 
 import jax
@@ -11,36 +10,32 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgp.linalg import gaussian, information
+from jaxgp.linalg.conjugate import product
 from jaxgp.linalg.matrices import Explicit
-from jaxgp.linalg.primitives import cho_solve, inner, map_rows, whiten
+from jaxgp.linalg.primitives import cho_solve, inner, lengths, whiten
 from jaxgp.parameters import evolve
-from jaxgp.solvers.base import Covariance, Expansion, Problem, Solver, State, left_out
+from jaxgp.solvers.base import Pose, Solver
+from jaxgp.solvers.problem import Covariance, Problem
+from jaxgp.solvers.state import Dual, Moments, State, left_out
 
 
-class DenseState(Expansion):
+class DenseState(Dual):
     """The factor U of UᵀU = K + diag(noise), and the weights (K + diag(noise))⁻¹ residual."""
 
     cholesky: Array
 
-    def explained(self, problem: Problem, basis: Array, *, full_cov: bool) -> Array:
-        whitened = whiten(self.cholesky, basis)
-        return inner(whitened, whitened) if full_cov else jnp.sum(whitened**2, axis=1)
+    def remaining(self, problem: Problem, basis: Array, prior: Array) -> Array:
+        return prior - lengths(whiten(self.cholesky, basis), prior.ndim)
 
-    def leave_one_out(self, problem: Problem) -> tuple[Array, Array]:
-        U, index = self.cholesky, jnp.arange(len(self.cholesky))
+    def solve(self, problem: Problem, B: Array) -> Array:
+        return cho_solve(self.cholesky, B)
 
-        def precision(rows: Array) -> Array:
-            return jnp.sum(whiten(U, (rows[:, None] == index).astype(U.dtype)) ** 2, axis=1)
-
-        diagonal = map_rows(precision, index, len(U), least=512)
-        return left_out(problem.residual, self.weights, diagonal)
-
-    def extended(self, solver: Solver, problem: Problem, start: Array, count: int) -> State:
+    def extended(self, problem: Problem, start: Array, count: int) -> State:
         n, old = len(problem.X), len(self.cholesky)
         U = jnp.pad(self.cholesky, (0, n - old)) + jnp.diag(jnp.arange(n) >= old)
         X, noise, live = (
             lax.dynamic_slice_in_dim(array, start, count)
-            for array in (problem.X, problem.noise, problem.masked(jnp.ones(n, bool), False))
+            for array in (problem.X, problem.noise, problem.live)
         )
         earlier = (jnp.arange(n) < start) & live[:, None]
         border = whiten(U, jnp.where(earlier, self.basis(problem, X), 0))
@@ -73,7 +68,6 @@ def _memory() -> float:
 class Dense(Solver):
     """Exact inference for any kernel, in O(n³) time and O(n²) memory. The default."""
 
-    has_curvature: ClassVar[bool] = True
     is_cubic: ClassVar[bool] = True
 
     def evidence(self, problem: Problem) -> Array:
@@ -82,22 +76,30 @@ class Dense(Solver):
     def condition(self, problem: Problem) -> State:
         return _solved(problem, *gaussian.cholesky(problem.covariance()))
 
-    def leave_one_out(self, problem: Problem) -> tuple[Array, Array]:
+    def leave_one_out(self, problem: Problem) -> Moments:
         precision, weights = gaussian.precisions(problem.covariance(), problem.residual)
         return left_out(problem.residual, weights, precision)
 
-    def with_residual(self, problem: Problem, state: State, residual: Array) -> State:
-        assert isinstance(state, DenseState)
-        return _solved(evolve(problem, residual=residual), state.cholesky, state.jitter)
+    def fitted(self, problem: Problem) -> tuple[Array, Array]:
+        # Derivatives go through products with the matrix, in O(n²), and not through its factor.
+        matrix = problem.covariance()
+        U, _ = gaussian.cholesky(lax.stop_gradient(matrix))
+        weights = lax.custom_linear_solve(
+            lambda B: product(matrix, B, None),
+            problem.residual.T,
+            lambda _, B: cho_solve(U, B),
+            symmetric=True,
+        )
+        return product(evolve(matrix, noise=0 * matrix.noise), weights, None).T, weights.T
 
-    def score(
-        self, pose: Callable[[Array], tuple[Solver, Problem]], free: Array
-    ) -> tuple[Array, Array, Array]:
+    @property
+    def has_curvature(self) -> bool:
+        return True
+
+    def score(self, pose: Pose, free: Array) -> tuple[Array, Array, Array]:
         def describe(free: Array) -> tuple[Covariance, Array]:
-            problem = pose(free)[1]
-            return Covariance(
-                problem.kernel, problem.X, problem.noise, problem.mask
-            ), problem.residual
+            problem = pose(free)
+            return problem.covariance(unwrap=False), problem.residual
 
         return information.score(describe, free)
 
@@ -106,6 +108,8 @@ class Dense(Solver):
         if needed > 2**30 and needed > _memory():
             raise ValueError(
                 f"Dense needs {needed / 1e9:,.0f} GB for {rows:,} rows, and the device has "
-                f"{_memory() / 1e9:,.0f} GB. Use solver=solvers.StateSpace() for one column. "
-                f"Otherwise use at most {int(rows * (_memory() / needed) ** 0.5):,} rows."
+                f"{_memory() / 1e9:,.0f} GB, enough for "
+                f"{int(rows * (_memory() / needed) ** 0.5):,}. Use solver=solvers.StateSpace() for "
+                "one column. Otherwise use solvers.Inducing(512), which is quick but approximate, "
+                "or solvers.Iterative()."
             )

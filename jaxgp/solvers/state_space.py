@@ -11,9 +11,12 @@ from jaxgp.kernels import Periodic
 from jaxgp.kernels.base import Kernel, terms
 from jaxgp.linalg import kalman
 from jaxgp.linalg.modes import Modes, merge
-from jaxgp.linalg.primitives import matmul
+from jaxgp.linalg.primitives import matmul, paired
 from jaxgp.parameters import evolve, slots
-from jaxgp.solvers.base import Problem, Solver, State, left_out
+from jaxgp.solvers import paths
+from jaxgp.solvers.base import Solver
+from jaxgp.solvers.problem import Problem
+from jaxgp.solvers.state import Moments, Projection, State, left_out
 
 
 class _Dynamics(kalman.Dynamics):
@@ -74,7 +77,7 @@ def _noise(problem: Problem) -> Array:
 
 def _series(problem: Problem, X: Array | None = None) -> tuple[kalman.Series, Array]:
     """The rows in time order, with any test points merged in as unobserved rows, and that order."""
-    times, live = _times(problem.X), problem.masked(jnp.ones(len(problem.X), bool), False)
+    times, live = _times(problem.X), problem.live
     rows = [problem.residual, jnp.maximum(_noise(problem), _floor(problem)), live]
     if X is not None:
         times = jnp.concatenate([times, X[:, 0]])
@@ -87,52 +90,59 @@ def _series(problem: Problem, X: Array | None = None) -> tuple[kalman.Series, Ar
     return kalman.Series(_lags(times), *rows), order
 
 
-class StateSpaceState(State):
+def _smoothed(
+    solver: "StateSpace",
+    problem: Problem,
+    residual: Array,
+    X: Array | None = None,
+    term: int | None = None,
+) -> kalman.Smoothed:
+    """The smoother's results at X, or else at the data, in the caller's order."""
+    series, order = _series(evolve(problem, residual=residual), X)
+    dynamics = solver.dynamics(problem.kernel)
+    found = kalman.smooth(dynamics, series, dynamics.probe(term, residual.dtype))
+    start = 0 if X is None else len(residual)
+    return kalman.Smoothed(*(_restored(values, order)[start:] for values in found))
+
+
+class StateSpaceState(Projection):
     """Each prediction is a fresh pass of the smoother, so this keeps only what it is about."""
 
     residual: Array
     solver: "StateSpace"
 
-    def _smoothed(
-        self, problem: Problem, residual: Array, X: Array | None = None, term: int | None = None
-    ) -> kalman.Smoothed:
-        """The smoother's results at X, or else at the data, in the caller's order."""
-        series, order = _series(evolve(problem, residual=residual), X)
-        dynamics = self.solver.dynamics(problem.kernel)
-        found = kalman.smooth(dynamics, series, dynamics.probe(term, residual.dtype))
-        start = 0 if X is None else len(residual)
-        return kalman.Smoothed(*(_restored(values, order)[start:] for values in found))
-
     def mean(self, problem: Problem, X: Array) -> Array:
-        return self._smoothed(problem, self.residual, X).mean
+        return _smoothed(self.solver, problem, self.residual, X).mean
+
+    def moments(self, problem: Problem, basis: Array, prior: Array) -> Moments:
+        weights = _smoothed(self.solver, problem, jnp.hstack([basis.T, self.residual])).weights
+        solved, weights = jnp.split(weights, [len(basis)], axis=1)
+        return matmul(basis, weights), prior - paired(basis, solved.T, prior.ndim)
 
     def predict(
         self, problem: Problem, X: Array, *, full_cov: bool = False, term: int | None = None
-    ) -> tuple[Array, Array]:
-        kernel = problem.term(term)
-        if not full_cov:
-            found = self._smoothed(problem, self.residual, X, term)
-            return found.mean, jnp.maximum(found.variance, 0) + kernel.white(X[:1])
-        cross = problem.masked(kernel.cross(X, problem.X))
-        weights = self._smoothed(problem, jnp.hstack([cross.T, self.residual])).weights
-        explained, mean = jnp.split(matmul(cross, weights), [len(X)], axis=1)
-        return mean, kernel.square(X) - (explained + explained.T) / 2
+    ) -> Moments:
+        if full_cov:
+            return super().predict(problem, X, full_cov=True, term=term)
+        found = _smoothed(self.solver, problem, self.residual, X, term)
+        return found.mean, jnp.maximum(found.variance, 0) + problem.term(term).white(X[:1])
 
-    def leave_one_out(self, problem: Problem) -> tuple[Array, Array]:
-        found = self._smoothed(problem, self.residual)
+    def leave_one_out(self, problem: Problem) -> Moments:
+        found = _smoothed(self.solver, problem, self.residual)
         return left_out(self.residual, found.weights, problem.masked(found.precision, 1))
 
+    def drawn(self, problem: Problem, key: Array, num: int) -> State:
+        return evolve(self, residual=paths.random_misfit(problem, self.jitter, key, num))
+
     def sample(self, problem: Problem, key: Array, X: Array, num: int) -> Array:
-        """Prior draws at the data and X together, moved onto the data by the smoother."""
-        keys, residual = jax.random.split(key), jnp.tile(self.residual, num)
-        everywhere = jnp.concatenate([problem.X, X])
-        prior = self.solver.sample_prior(problem.kernel, keys[0], everywhere, residual.shape[1]).T
-        noise = jnp.sqrt(problem.noise)[:, None] * jax.random.normal(
-            keys[1], residual.shape, X.dtype
+        """Exact prior draws at the data and X together, moved onto the data by the smoother."""
+        everywhere, columns = jnp.concatenate([problem.X, X]), num * self.residual.shape[1]
+        prior = self.solver.sample_prior(
+            problem.kernel, jax.random.fold_in(key, 0), everywhere, columns
         )
-        misfit = residual - prior[: len(residual)] - noise
-        draws = prior[len(residual) :] + self._smoothed(problem, misfit, X).mean
-        return draws.reshape(len(X), num, -1).transpose(1, 0, 2)
+        at_data, at_points = jnp.split(prior.T, [len(problem.X)])
+        misfit = paths.misfit(problem, paths.perturbed(at_data, problem.noise, key))
+        return paths.by_draw(at_points + _smoothed(self.solver, problem, misfit, X).mean, num)
 
 
 class StateSpace(Solver):
@@ -186,8 +196,9 @@ class StateSpace(Solver):
         jitter = problem.masked(jnp.maximum(_floor(problem) - _noise(problem), 0)).max()
         return StateSpaceState(self.evidence(problem), jitter, problem.residual, self)
 
-    def with_residual(self, problem: Problem, state: State, residual: Array) -> State:
-        return evolve(state, residual=residual)
+    def fitted(self, problem: Problem) -> tuple[Array, Array]:
+        found = _smoothed(self, problem, problem.residual)
+        return found.mean + problem.kernel.white(problem.X[:1]) * found.weights, found.weights
 
     def sample_prior(self, kernel: Kernel, key: Array, X: Array, num: int) -> Array:
         keys, (order, times) = jax.random.split(key), _sorted(_times(X))

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxgp.arrays import is_traced
 from jaxgp.inference.posterior import Posterior
-from jaxgp.kernels import Kernel
+from jaxgp.kernels import Coregion, Derivatives, Features, Kernel, RandomFeatures
 from jaxgp.kernels.base import Combination, On
 from jaxgp.model import GP
 from jaxgp.parameters import show, slots
@@ -79,13 +79,15 @@ class Fit(eqx.Module):
             return (
                 f"Fit(status={self.status}, log_marginal_likelihood={self.log_marginal_likelihood})"
             )
-        posterior, observed = self.posterior, np.sum(np.asarray(self.posterior.data.observed()))
+        posterior = self.posterior
+        observed = np.asarray(posterior.data.observed()).any(axis=1).sum()
         lines = [
             f"Fit to {observed:,} rows: {_REASONS[self.status]}, after {self.steps} steps",
             f"log marginal likelihood: {float(self.log_marginal_likelihood):.4f}",
         ]
         if posterior.jitter > 0:
             lines.append(f"jitter added to the diagonal: {float(posterior.jitter):.3g}")
+        lines += [f"{name}: {show(value)}" for name, value in posterior.diagnostics.items()]
         rows = self._rows()
         widths = [max(len(row[column]) for row in rows) for column in range(3)]
         table = ("  ".join([*map(str.ljust, row, widths), row[3]]).rstrip() for row in rows)
@@ -98,6 +100,8 @@ class Fit(eqx.Module):
         columns = _columns_seen(self.gp.kernel, names) | {id(self.gp.mean): names}
         rows = []
         for name, value, mark, owner in slots(self.gp):
+            if name == "noise_variance" and not self.gp.likelihood.has_noise:
+                continue
             kind = "" if isinstance(owner, GP) else type(owner).__name__
             sides, labels = np.asarray(self.at_bounds.get(name, 0)), columns.get(id(owner), ())
             entries = [(name, value, sides)]
@@ -123,6 +127,10 @@ def _columns_seen(kernel: Kernel, names: tuple[str, ...]) -> dict[int, tuple[str
     """The names of the columns that each part of a kernel works on, by the part's identity."""
     if isinstance(kernel, On):
         return _columns_seen(kernel.kernel, tuple(names[i] for i in kernel.positions(len(names))))
+    if isinstance(kernel, Derivatives | RandomFeatures):
+        return _columns_seen(kernel.kernel, names)
+    if isinstance(kernel, Coregion | Features):
+        return {}
     if isinstance(kernel, Combination):
         return {k: v for part in kernel.parts for k, v in _columns_seen(part, names).items()}
     return {id(kernel): names}

@@ -11,11 +11,12 @@ from jax.flatten_util import ravel_pytree
 
 from jaxgp.arrays import cast_floats
 from jaxgp.data import Data
+from jaxgp.linalg.rows import scattered
 from jaxgp.model import GP
 from jaxgp.parameters import Slot, evolve, slots
 from jaxgp.tuning.race import Course, Rules, Runner
 from jaxgp.tuning.space import Space
-from jaxgp.tuning.starts import GUESSES, Guess, Typical, fill, moments, typical_values
+from jaxgp.tuning.starts import GUESSES, Guess, Typical, fill, place, typical_values
 
 # A sample of this many rows is trusted to tell which columns matter.
 _TRUSTED = 2048
@@ -68,24 +69,18 @@ def _starts(gp: GP, data: Data, key: Array, rules: Rules) -> tuple[Space, Array]
         # Periods stay on their peaks, since a small error in one already fits nothing.
         reach = 1.5 * _where(start, lambda s: s.mark.positive and s.mark.role != "period")
         noise = jax.random.normal(key, (rules.restarts, points.shape[1]), dtype)
-        scattered = points[np.arange(rules.restarts) % len(points)] + noise * reach.astype(dtype)
-        points = jnp.concatenate([points, jnp.clip(scattered, space.lower, space.upper)])
+        moved = points[np.arange(rules.restarts) % len(points)] + noise * reach.astype(dtype)
+        points = jnp.concatenate([points, jnp.clip(moved, space.lower, space.upper)])
     return space, points
 
 
-def _sample_rows(data: Data, size: int) -> Data:
+@partial(jax.jit, static_argnums=1)
+def sample_rows(data: Data, size: int) -> Data:
     """A scattered sample of the rows, which does not depend on their order or units."""
     data = data.cleaned()
-    live = data.observed().any(axis=1)
-    values = jnp.hstack([data.X, data.y])
-    centre, deviation = moments(values, live[:, None])
-    mix = np.sqrt(np.arange(2, values.shape[1] + 2), dtype=values.dtype)
-    signature = jnp.sum((values - centre) / jnp.where(deviation > 0, deviation, 1) * mix, axis=1)
-    order = jnp.argsort(jnp.where(live, signature, jnp.inf))
-    shuffle = np.argsort(np.random.default_rng(0).random(len(order))).astype(np.int32)
-    rows = order[shuffle][jnp.nonzero(live[order][shuffle], size=size, fill_value=len(order))[0]]
+    rows, found = scattered(jnp.hstack([data.X, data.y]), data.observed().any(axis=1), size)
     sample = data.map_rows(lambda array: array[rows])
-    return evolve(sample, mask=sample.observed() & (jnp.arange(size) < live.sum())[:, None])
+    return evolve(sample, mask=sample.observed() & found[:, None])
 
 
 @partial(jax.jit, static_argnums=(3, 4))
@@ -105,13 +100,19 @@ def first_race(gp: GP, data: Data, key: Array, rules: Rules, sample: int | None)
     if sample is None:
         course = Course(space, data, rules._replace(rounds=rounds))
         return course, course.line_up(points), None
-    course = Course(space, _sample_rows(data, sample), rules._replace(rounds=rounds, restarts=0))
+    course = Course(space, sample_rows(data, sample), rules._replace(rounds=rounds, restarts=0))
     return course, course.line_up(points[:regular]), points
 
 
 def _only_picks_a_start(gp: GP, sample: int) -> bool:
     """A fit to a small sample drops columns that all the rows would keep, for good."""
     return sample < _TRUSTED and any(map(_is_per_column, slots(gp)))
+
+
+def _recalled(space: Space, point: Array) -> Array:
+    """A point from a fit to a sample, with dropped columns back within reach of the gradient."""
+    reach = jnp.maximum(space.lower, 1)
+    return jnp.where(_where(space.template, _is_per_column), point.clip(max=reach), point)
 
 
 @partial(jax.jit, static_argnums=5)
@@ -121,10 +122,17 @@ def final(gp: GP, data: Data, heat: Course, runners: Runner, points: Array, rule
     if _only_picks_a_start(space.template, sample):
         winner = points[jnp.argmax(loss <= loss.min() + 0.1 * sample)]
     else:
-        winner = runners.search.best[jnp.argmin(loss)]
-        # Columns that were dropped come back within reach of the gradient.
-        reach = jnp.maximum(space.lower, 1)
-        winner = jnp.where(_where(space.template, _is_per_column), winner.clip(max=reach), winner)
+        winner = _recalled(space, runners.search.best[jnp.argmin(loss)])
     entrants = [winner[None], points[: int(_has_start(gp))], points[len(loss) :]]
     course = Course(space, data, rules._replace(rounds=((2, 1),)))
     return course, course.line_up(jnp.concatenate(entrants))
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def after_pilot(pilot: GP, data: Data, key: Array, rules: Rules, sampled: bool) -> tuple:
+    """The course and the runners of a race that starts from where an exact fit ended."""
+    space, points = _starts(place(pilot, data), data, key, rules)
+    first = space.encode(space.template)
+    first = _recalled(space, first) if sampled else first
+    course = Course(space, data, rules)
+    return course, course.line_up(jnp.vstack([first, points[len(points) - rules.restarts :]]))

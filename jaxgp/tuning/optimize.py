@@ -4,7 +4,9 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,11 +22,13 @@ from jaxgp.inference.evidence import log_marginal_likelihood, prepare, require_s
 from jaxgp.inference.posterior import condition
 from jaxgp.model import GP
 from jaxgp.parameters import evolve, slots
+from jaxgp.solvers import Dense
 from jaxgp.tuning import heats
 from jaxgp.tuning.fit import Fit
 from jaxgp.tuning.optimizers import CONVERGED, INTERRUPTED, NON_FINITE, STALLED
 from jaxgp.tuning.race import Course, Rules, Runner, advance, leader
 from jaxgp.tuning.space import Space
+from jaxgp.tuning.starts import place
 
 # The seconds between returns to Python, where Ctrl-C and the progress bar are served.
 _PAUSE = 0.2
@@ -55,6 +59,28 @@ def _run(course: Course, runners: Runner, bar: tqdm) -> tuple[Runner, bool]:
             budget = int(np.clip(budget * _PAUSE / (time.perf_counter() - began), 1, 4 * budget))
     except KeyboardInterrupt:
         return runners, True
+
+
+def _race(gp: GP, data: Data, key: Any, rules: Rules, bar: tqdm) -> tuple[tuple, bool]:
+    """The `_result` of all the heats, and whether Ctrl-C cut them short."""
+    points, interrupted = None, False
+    if size := gp.solver.pilot_rows(len(data.X)):
+        pilot, sampled = evolve(gp, solver=Dense()), size < len(data.X)
+        if not all(slot.mark.fixed for slot in slots(pilot)):
+            sample = heats.sample_rows(data, size) if sampled else data
+            (pilot, *_), interrupted = _race(pilot, sample, None, Rules(None, None, 100, 0), bar)
+        pilot = evolve(pilot, solver=gp.solver)
+        course, runners = heats.after_pilot(pilot, data, key, rules, sampled)
+    else:
+        is_default = rules.optimizer is None and rules.objective is None
+        size = heats.sample_size(len(data.X)) if is_default and gp.solver.is_cubic else None
+        course, runners, points = heats.first_race(gp, data, key, rules, size)
+    if not interrupted:
+        runners, interrupted = _run(course, runners, bar)
+    if points is not None and not interrupted:
+        course, runners = heats.final(gp, data, course, runners, points, rules)
+        runners, interrupted = _run(course, runners, bar)
+    return _result(course.space, runners), interrupted
 
 
 def _check_request(data: Data, rules: Rules) -> None:
@@ -122,32 +148,30 @@ def optimize_hyperparams(
     rules = Rules(optimizer, objective, max_steps, restarts)
     _check_request(data, rules)
     is_bare = not arrays.is_traced(gp, data, key)
-    if is_bare and objective is None:  # Nearby sizes then share their compiled programs.
+    # Nearby sizes share their compiled programs, unless padding would change a solver's choices.
+    if is_bare and objective is None and not gp.solver.pilot_rows(len(data.X)):
         data, used = data.padded(bucket(len(data.X))), len(data.X)
     data, columns = beside(data, X, y), arrays.column_names(X)
 
+    if all(slot.mark.fixed for slot in slots(gp)):
+        gp = place(gp, data)
     if all(slot.mark.fixed for slot in slots(gp)):
         result = condition(gp, data, used, columns)
         require_success(gp, result.state.evidence)
         return Fit(result, jnp.int32(CONVERGED), jnp.int32(0), jnp.zeros(0), {})
 
     start, frozen = (gp, data) if is_bare else jax.lax.stop_gradient((gp, data))
-    is_default = optimizer is None and objective is None
-    sample = heats.sample_size(len(data.X)) if is_default and gp.solver.is_cubic else None
     key = jax.random.key(0) if restarts and key is None else key
-    course, runners, points = heats.first_race(start, frozen, key, rules, sample)
     shown = progress if progress is not None else "ipykernel" in sys.modules or sys.stderr.isatty()
     with tqdm(
         desc="Tuning", unit=" steps", leave=False, delay=0 if progress else 2, disable=not shown
     ) as bar:
-        runners, interrupted = _run(course, runners, bar)
-        if points is not None and not interrupted:
-            course, runners = heats.final(start, frozen, course, runners, points, rules)
-            runners, interrupted = _run(course, runners, bar)
+        (tuned, status, *record), interrupted = _race(start, frozen, key, rules, bar)
 
-    tuned, status, *record = _result(course.space, runners)
     has_stalled = not (arrays.is_traced(status) or interrupted) and int(status) == STALLED
-    if has_stalled and (finer := gp.solver.suited_to(tuned.kernel)) != gp.solver:
+    if has_stalled and not eqx.tree_equal(
+        finer := tuned.solver.suited_to(tuned.kernel), tuned.solver
+    ):
         # The fit ran into what the solver's settings can represent, so it goes on with finer ones.
         return optimize_hyperparams(
             evolve(tuned, solver=finer),

@@ -12,8 +12,8 @@ from jax import Array, lax
 
 from jaxgp.data import Data
 from jaxgp.inference.evidence import pose
-from jaxgp.model import GP
-from jaxgp.parameters import slots
+from jaxgp.kernels.base import walk
+from jaxgp.model import GP, squeezed
 from jaxgp.transforms import log_prior
 from jaxgp.tuning.optimizers import RUNNING, Search, guarded, quasi_newton
 from jaxgp.tuning.space import Space
@@ -52,19 +52,28 @@ class Runner(NamedTuple):
 
 
 class Course(eqx.Module):
-    """A loss to minimise over a space."""
+    """A loss to minimise over a space, and whether steps use the solver's curvature."""
 
     space: Space
     data: Data
     rules: Rules = eqx.field(static=True)
+    curved: bool = eqx.field(static=True)
+
+    def __init__(self, space: Space, data: Data, rules: Rules):
+        self.space, self.data, self.rules = space, data, rules
+        gp, is_default = space.template, rules.optimizer is None and rules.objective is None
+        functions = [part.function for part in walk(gp.kernel) if hasattr(part, "function")]
+        has_weights = jax.tree.leaves([function.weights for function in functions])
+        fits = len(space.lower) <= _MOST_CURVED and not has_weights
+        self.curved = is_default and fits and pose(gp, data)[0].has_curvature
 
     def _objective(self, gp: GP) -> Array:
         if self.rules.objective is None:
             solver, problem = pose(gp, self.data)
             return solver.evidence(problem)
         data, optional = self.data, {"y_var": self.data.y_var, "mask": self.data.mask}
-        given = {k: a[:, 0] for k, a in optional.items() if a is not None}
-        y = data.y[:, 0] if data.y.shape[1] == 1 else data.y
+        given = {k: squeezed(a) for k, a in optional.items() if a is not None}
+        y = squeezed(data.y)
         value = jnp.asarray(self.rules.objective(gp.framed(data), data.X, y, **given), y.dtype)
         if value.ndim:
             raise ValueError(f"objective must return one number, but returned shape {value.shape}.")
@@ -77,21 +86,12 @@ class Course(eqx.Module):
         """Minus the objective and the log prior."""
         return -self._objective(self.space.decode(point)) - self._prior(point)
 
-    @property
-    def curved(self) -> bool:
-        """Whether steps use the solver's curvature."""
-        gp = self.space.template
-        has_weights = any("function.weights" in slot.name for slot in slots(gp.kernel))
-        is_default = self.rules.optimizer is None and self.rules.objective is None
-        fits = len(self.space.lower) <= _MOST_CURVED and not has_weights
-        return is_default and fits and gp.solver.has_curvature
-
     def evaluate(self, point: Array) -> tuple[Array, Array, Array | None]:
         """The loss, its gradient, and its curvature if that is used."""
         if not self.curved:
             return *jax.value_and_grad(self.loss)(point), None
-        value, gradient, curvature = self.space.template.solver.score(
-            lambda point: pose(self.space.decode(point), self.data), point
+        value, gradient, curvature = pose(self.space.template, self.data)[0].score(
+            lambda point: pose(self.space.decode(point), self.data)[1], point
         )
         prior, slope = jax.value_and_grad(self._prior)(point)
         bend = jax.grad(lambda point: jax.grad(self._prior)(point).sum())(point)
@@ -102,7 +102,7 @@ class Course(eqx.Module):
         space, dtype = self.space, self.data.X.dtype
         # The loss is a sum over rows, and so is what matters of it.
         rows = self.data.observed().sum(dtype=dtype)
-        tolerance = 1e-6 * rows
+        tolerance = jnp.maximum(1e-6 * rows, space.template.solver.resolution)
         if self.rules.optimizer is None:
             return quasi_newton(
                 space.lower, space.upper, tolerance, space.strides, curved=self.curved

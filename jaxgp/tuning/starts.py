@@ -19,8 +19,12 @@ from jaxgp.data import Data
 from jaxgp.inference.evidence import pose, prepare
 from jaxgp.kernels.base import Kernel, Mapped, On
 from jaxgp.kernels.oscillating import SHO
+from jaxgp.kernels.outputs import count_outputs, stacked
+from jaxgp.linalg.rows import moments
 from jaxgp.model import GP
+from jaxgp.noise import Interpolated
 from jaxgp.parameters import Function, Mark, Parameterized, all_set, evolve, slots
+from jaxgp.solvers import Inducing, Solver
 from jaxgp.tuning.periodogram import PEAKS, strongest_periods
 
 
@@ -73,6 +77,7 @@ class Scales:
         residual: The first output less its mean.
         variance: The variance that it should have.
         guess: The idea being followed.
+        shares: Each output's variance, over their mean.
     """
 
     X: Array
@@ -81,25 +86,12 @@ class Scales:
     residual: Array
     variance: Array
     guess: Guess
+    shares: Array
 
     def spread(self) -> tuple[Array, Array, Array]:
         """Each column's centre and deviation, and whether it varies at all."""
         centre, deviation = moments(self.X, self.live[:, None])
         return centre + self.origin, deviation, deviation > 0
-
-
-def moments(values: Array, live: Array) -> tuple[Array, Array]:
-    """The mean and deviation of each column. The deviation of a constant one is exactly 0."""
-    live = jnp.broadcast_to(live, values.shape)
-    first = jnp.take_along_axis(values, jnp.argmax(live, axis=0)[None], axis=0)[0]
-    offsets = jnp.where(live, values - first, 0)
-    reach = jnp.max(jnp.abs(offsets), axis=0)
-    varies = reach > 4 * jnp.finfo(values.dtype).eps * jnp.abs(first)
-    # Dividing by the reach keeps the squares within float32's range.
-    offsets, count = offsets / jnp.where(varies, reach, 1), live.sum(0, values.dtype).clip(1)
-    mean = offsets.sum(axis=0) / count
-    variance = jnp.sum((offsets - mean) ** 2, axis=0, where=live) / count
-    return first + mean * reach, jnp.where(varies, reach * jnp.sqrt(variance), 0)
 
 
 def _typical(role: str, owner: Any, scales: Scales, per_column: bool) -> Typical:
@@ -197,6 +189,24 @@ def _spread_factors(parts: tuple[Kernel, ...], scales: Scales) -> list[Scales]:
     ]
 
 
+def _coregion(kernel: kernels.Coregion, scales: Scales) -> Kernel:
+    """Half of each output's variance is shared, in patterns that differ so that they can part."""
+    p, rank = kernel.outputs, kernel.rank
+    deviation = jnp.sqrt(scales.variance * scales.shares)[:, None] * np.ones(rank, scales.X.dtype)
+    pattern = np.cos(
+        np.pi * (np.arange(p)[:, None] + 0.25) * np.arange(rank) / p
+    ) * 0.6 ** np.arange(1, rank + 1)
+    own = Typical(scales.variance * scales.shares / 2)
+    return evolve(kernel, mixing=Typical(deviation * pattern, deviation), variance=own)
+
+
+def _features(kernel: kernels.Features, scales: Scales) -> Kernel:
+    """Each feature explains an equal share, if each has a variance of its own."""
+    sizes = jnp.hypot(*moments(kernel.features(scales.X)[0], scales.live[:, None])) ** 2
+    total = sizes * len(sizes) if kernel.variance.size > 1 else sizes.sum()
+    return evolve(kernel, variance=Typical(scales.variance / jnp.where(total > 0, total, 1)))
+
+
 def _visit(kernel: Kernel, scales: Scales) -> Kernel:
     """The kernel with a `Typical` in place of each tunable value that has a role."""
     if isinstance(kernel, kernels.Sum | kernels.Product):
@@ -207,6 +217,12 @@ def _visit(kernel: Kernel, scales: Scales) -> Kernel:
         origin = kernel.transform(scales.origin[None])[0] if isinstance(kernel, On) else 0 * X[0]
         inner = dataclasses.replace(scales, X=X, origin=origin)
         return evolve(kernel, kernel=_visit(kernel.kernel, inner))
+    if isinstance(kernel, kernels.Derivatives | kernels.RandomFeatures):
+        return evolve(kernel, kernel=_visit(kernel.kernel, scales))
+    if isinstance(kernel, kernels.Coregion):
+        return _coregion(kernel, scales)
+    if isinstance(kernel, kernels.Features):
+        return _features(kernel, scales)
     if isinstance(kernel, kernels.Polynomial):
         scales = dataclasses.replace(scales, variance=scales.variance ** (1 / kernel.degree) / 2)
     found = _own(kernel, scales)
@@ -215,32 +231,74 @@ def _visit(kernel: Kernel, scales: Scales) -> Kernel:
     return evolve(kernel, **found)
 
 
-def typical_values(gp: GP, data: Data, guess: Guess) -> list[Typical]:
-    """A typical value for each leaf of the model. Where the data says nothing, it is the leaf."""
-    data, dtype = data.cleaned(), data.X.dtype
-    jax.eval_shape(lambda gp: pose(gp, data)[1].covariance().explicit(), gp)  # checks all shapes
-    observed, outputs = data.observed(), data.y.shape[1]
-    origin = jnp.zeros_like(data.X[0]) if data.origin is None else data.origin
-    level = 0 if data.level is None else data.level
-    centre, deviation = moments(data.y, observed)
+def _noise(gp: GP, scales: Scales, variances: Array) -> Any:
+    """The model's noise with `Typical` values, given the variance of each output."""
+    noise, typical = gp.noise_variance, scales.guess.noise * variances
+    if isinstance(noise, Interpolated):
+        x = scales.X[:, noise.column]
+        low, high = x.min(), x.max()  # Masked rows repeat an observed one.
+        return evolve(
+            noise,
+            variance=Typical(jnp.full(noise.knots, typical.mean())),
+            center=Typical((low + high) / 2 + scales.origin[noise.column]),
+            span=Typical(jnp.where(high > low, high - low, 1)),
+        )
+    if isinstance(noise, Function):
+        return noise
+    is_per_output = noise.size > 1 or count_outputs(gp.kernel, scales.X.shape[1])
+    return Typical(typical if is_per_output else typical.mean())
 
+
+def _heights(gp: GP, data: Data) -> tuple[Array, Array, Array]:
+    """Rough latent values, and each output's centre and the deviation for the kernel to explain."""
+    latent = gp.framed(data).likelihood.latent(data.y)
+    latent -= 0 if data.exposure is None else jnp.log(data.exposure)
+    centre, deviation = moments(latent, data.observed())
     mean_marks = [slot.mark for slot in slots(gp) if slot.name.startswith("mean")]
     if not any(mark.role == "level" and not mark.fixed for mark in mean_marks):
         # The mean cannot move to the data, so the kernel has to reach it.
-        prior = gp.framed(data).mean_at(data.X, outputs)
-        deviation = jnp.hypot(*moments(data.y - prior, observed))
-    size = jnp.where(centre + level == 0, 1, jnp.abs(centre + level))
-    deviation = jnp.where(deviation > 0, deviation, size)
-    variance = jnp.mean(deviation**2)
-    scales = Scales(data.X, origin, observed.any(axis=1), (data.y - centre)[:, 0], variance, guess)
+        prior = gp.framed(data).mean_at(data.X, data.y.shape[1])
+        deviation = jnp.hypot(*moments(latent - prior, data.observed()))
+    return latent, centre, deviation
 
-    height = Typical(*((a if outputs > 1 else a[0]) for a in (centre + level, deviation)))
-    changes: dict[str, Any] = {"kernel": _visit(gp.kernel, scales), **_own(gp, scales)}
+
+def typical_values(gp: GP, data: Data, guess: Guess) -> list[Typical]:
+    """A typical value for each leaf of the model. Where the data says nothing, it is the leaf."""
+    data, dtype = data.cleaned(), data.X.dtype
+
+    def check_shapes(gp: GP) -> Array:
+        kernel, rows = stacked(pose(gp, data)[1].kernel, data.X[:2])
+        return kernel.square(rows)
+
+    jax.eval_shape(check_shapes, gp)
+    live = data.observed().any(axis=1)
+    origin = jnp.zeros_like(data.X[0]) if data.origin is None else data.origin
+    latent, centre, deviation = _heights(gp, data)
+    height = centre if data.level is None else centre + data.level
+    fallback, modelled = jnp.where(height == 0, 1, jnp.abs(height)), slice(None)
+    widths = moments(data.X, live[:, None])[1]
+    if isinstance(gp.kernel, kernels.Derivatives):
+        # The kernel and the mean are those of the values, whose size the slopes may have to tell.
+        rise = jnp.linalg.norm(jnp.hypot(centre, deviation)[1:] * widths)
+        fallback, modelled = fallback.at[0].set(jnp.where(rise > 0, rise, fallback[0])), slice(1)
+    deviation = jnp.where(deviation > 0, deviation, fallback)
+    variance = jnp.mean(deviation[modelled] ** 2)
+    residual = jnp.where(data.observed(), latent - centre, 0)[:, 0]
+    scales = Scales(data.X, origin, live, residual, variance, guess, deviation**2 / variance)
+
+    level = Typical(height[modelled].squeeze(), deviation[modelled].squeeze())
+    changes = {
+        "kernel": _visit(gp.kernel, scales),
+        "noise_variance": _noise(gp, scales, deviation**2),
+    }
     if isinstance(gp.mean, means.Mean):
-        levels = {name: height for name, mark in gp.mean.marks if mark.role == "level"}
+        levels = {name: level for name, mark in gp.mean.marks if mark.role == "level"}
         changes["mean"] = evolve(gp.mean, **_own(gp.mean, scales), **levels)
     elif not isinstance(gp.mean, Function):
-        changes["mean"] = height
+        changes["mean"] = level
+    if isinstance(gp.solver, Inducing) and (points := gp.solver.points) is not None:
+        spacing = jnp.where(widths > 0, widths, 1) * len(points) ** (-1 / len(widths))
+        changes["solver"] = evolve(gp.solver, points=Typical(points, 3 * spacing))
 
     def complete(leaf: Any, slot: Any) -> Typical:
         if not isinstance(leaf, Typical) or (slot.mark.fixed and not slot.mark.unset):
@@ -250,7 +308,7 @@ def typical_values(gp: GP, data: Data, guess: Guess) -> list[Typical]:
         value, unit = (jnp.asarray(a, dtype) for a in (leaf.value, leaf.unit))
         if not slot.mark.unset:  # A given value keeps its shape.
             value, unit = (a.mean() if a.size > slot.value.size else a for a in (value, unit))
-            value = jnp.broadcast_to(value.squeeze(), slot.value.shape)
+            value = jnp.resize(value, slot.value.shape)
         if slot.mark.bounds is not None:
             value = jnp.clip(value, *(np.asarray(side, dtype) for side in slot.mark.bounds))
         return Typical(value, unit)
@@ -271,9 +329,22 @@ def fill(gp: GP, typical: list[Typical]) -> GP:
     return all_set(jax.tree.unflatten(jax.tree.structure(gp), map(choose, slots(gp), typical)))
 
 
+def place(gp: GP, data: Data) -> GP:
+    """The model with inducing points in place of their number."""
+    if not isinstance(gp.solver, Inducing) or gp.solver.points is not None:
+        return gp
+    return evolve(gp, solver=evolve(_placed(gp, data), origin=data.origin))
+
+
+@jax.jit
+def _placed(gp: GP, data: Data) -> Solver:
+    solver, problem = pose(gp, data)
+    return solver.placed(problem)
+
+
 @jax.jit
 def _initialize(gp: GP, data: Data) -> GP:
-    return fill(gp, typical_values(gp, data, Guess()))
+    return place(fill(gp, typical_values(gp, data, Guess())), data)
 
 
 def initialize(gp: GP, X: ArrayLike, y: ArrayLike, *, mask: ArrayLike | None = None) -> GP:

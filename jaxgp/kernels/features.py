@@ -1,0 +1,88 @@
+"""Kernels with finitely many basis functions, for `solvers.WeightSpace`."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgp.kernels.base import Kernel, signed_sums
+from jaxgp.linalg.primitives import inner, matmul
+from jaxgp.parameters import Function, hyperparameter
+
+
+class Finite(Kernel):
+    """A kernel that is defined by its `features`."""
+
+    @abc.abstractmethod
+    def features(self, X: Array) -> tuple[Array, Array]:
+        """The basis functions, and the variances of their weights."""
+
+    def cross(self, X: Array, Z: Array) -> Array:
+        values, variances = self.features(X)
+        return inner(values * variances, self.features(Z)[0])
+
+    def diagonal(self, X: Array) -> Array:
+        values, variances = self.features(X)
+        return matmul(values**2, variances)
+
+    def white(self, X: Array) -> Array:
+        return jnp.zeros_like(X[:, 0])
+
+    def random_features(self, key: Array, X: Array, count: int) -> Array:
+        return signed_sums(key, *self.features(X), count)
+
+
+class Features(Finite):
+    """variance · φ(x) · φ(z): a sum of basis functions whose weights are N(0, variance).
+
+    Args:
+        f: φ, a function or an Equinox module from one point, of shape `(d,)`, to a vector.
+        variance: One for all the weights, or one for each.
+        **parameters: Tunable values that `f` takes by keyword.
+
+    >>> kernels.Features(lambda x: x ** jnp.arange(3), variance=2.0)(1.0, 2.0).item()
+    14.0
+    """
+
+    function: Function
+    variance: Array = hyperparameter("variance")
+
+    def __init__(self, f: Callable[..., Any], variance: Any = None, **parameters: Any):
+        self.function, self.variance = Function(f, parameters), variance
+
+    def features(self, X: Array) -> tuple[Array, Array]:
+        values = jax.vmap(self.function)(X).reshape(len(X), -1)
+        if self.variance.ndim > 1 or self.variance.size not in (1, values.shape[1]):
+            raise ValueError(
+                f"variance has shape {self.variance.shape}, but there are {values.shape[1]} "
+                "features. Give one value, or one for each."
+            )
+        return values, jnp.broadcast_to(self.variance, values.shape[1:])
+
+
+class RandomFeatures(Finite):
+    """A kernel approximated by `count` random Fourier features, to about 1 / √count.
+
+    Attributes:
+        kernel: What to approximate. Its hyperparameters stay tunable.
+        count: How many features.
+        seed: Fixes their frequencies and phases.
+    """
+
+    kernel: Kernel
+    count: int = eqx.field(static=True, default=1024)
+    seed: int = eqx.field(static=True, default=0)
+
+    def __check_init__(self) -> None:
+        are_whole = all(isinstance(n, int | np.integer) for n in (self.count, self.seed))
+        if not (isinstance(self.kernel, Kernel) and are_whole and self.count > 0):
+            raise TypeError("RandomFeatures takes a kernel, a positive count, and a whole seed.")
+
+    def features(self, X: Array) -> tuple[Array, Array]:
+        values = self.kernel.random_features(jax.random.key(self.seed), X, self.count)
+        return values, jnp.full(self.count, 1 / self.count, X.dtype)

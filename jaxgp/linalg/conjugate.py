@@ -1,0 +1,115 @@
+"""Products with a matrix that is never held, and preconditioned conjugate gradients on them.
+
+Vectors are the rows of `(k, n)` arrays throughout.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh
+
+from jaxgp.linalg.matrices import Symmetric
+from jaxgp.linalg.platforms import even_split, per_platform
+from jaxgp.linalg.primitives import inner, matmul
+from jaxgp.linalg.streaming import accumulate, chunks, devices
+
+Operator = Callable[[Array], Array]
+
+# log x = ∫ t (1 / (1 + t) - 1 / (x + t)) d(log t), and the trapezoid rule is good to 1e-11 on it.
+_SPACING = 0.75
+_SHIFTS = np.exp(np.arange(-30, 48, _SPACING))
+
+
+def product(matrix: Symmetric, B: Array, mesh: Mesh | None) -> Array:
+    """A b for each row b of B. Each tile off the diagonal is computed once, and used both ways."""
+    n, shares = B.shape[1], devices(mesh)
+
+    def run(side: int) -> Array:
+        # With an odd count, each strip's next count / 2 tiles, wrapping round, cover one triangle.
+        count = -(-n // side) | 1
+        pieces = chunks(B.T, side, "constant", count).swapaxes(1, 2)
+
+        def add_strip(total: Array, strip: Array) -> Array:
+            i = strip % count
+
+            @jax.checkpoint
+            def add_tile(total: Array, offset: Array) -> tuple[Array, None]:
+                j = (i + offset) % count
+                tile = matrix.off_diagonal(matrix.span(i, side, n), matrix.span(j, side, n))
+                total = total.at[i].add((strip < count) * inner(pieces[j], tile))
+                mirrored = (strip < count) & (offset > 0)
+                return total.at[j].add(mirrored * matmul(pieces[i], tile)), None
+
+            return lax.scan(add_tile, total, jnp.arange(count // 2 + 1, dtype=jnp.int32))[0]
+
+        strips = jnp.arange(count + -count % shares, dtype=jnp.int32)
+        total = accumulate(add_strip, jnp.zeros_like(pieces), strips, mesh)
+        return total.swapaxes(0, 1).reshape(len(B), -1)[:, :n]
+
+    sides = lambda plan: even_split(-(-n // shares), math.isqrt(plan.entries))  # noqa: E731
+    return per_platform(run, sides) + B * matrix.pivots(jnp.zeros((), B.dtype))
+
+
+class Solved(NamedTuple):
+    """The outcome of conjugate gradients on A x = b, with a preconditioner P.
+
+    Attributes:
+        solution: Each x.
+        residual: The largest √(rᵀP⁻¹r / bᵀx), for r = b - A x. Where P ≤ A, that bounds the
+            relative error of x in the norm of A.
+        iterations: How many products it took.
+        log_form: Each cᵀ log(P^-½ A P^-½) c, for c = P^-½ b, by Lanczos quadrature.
+    """
+
+    solution: Array
+    residual: Array
+    iterations: Array
+    log_form: Array
+
+
+def _dot(A: Array, B: Array) -> Array:
+    return jnp.sum(A * B, axis=1, keepdims=True)
+
+
+def conjugate_gradients(
+    multiply: Operator, precondition: Operator, B: Array, tolerance: float, steps: int
+) -> Solved:
+    """Solves for each row of B, until the residual is under `tolerance`. It has no derivative.
+
+    The Lanczos matrix T is never formed: e₁ᵀ(T + t)⁻¹e₁ has a scalar recurrence for each shift t.
+    """
+    size = jnp.max(jnp.abs(B), axis=1, keepdims=True)
+    size = jnp.where(size > 0, size, 1)  # Squares of the raw values could leave float32's range.
+    B, shifts = B / size, _SHIFTS.astype(B.dtype)
+
+    def is_open(X: Array, rz: Array) -> Array:
+        return rz > tolerance**2 * _dot(B, X)
+
+    def step(carry: tuple) -> tuple:
+        count, X, R, D, rz, (excess, share, resolvent) = carry
+        moving, AD = is_open(X, rz), multiply(D)
+        pivot = jnp.where(moving, _dot(D, AD) / rz, jnp.inf)
+        pivot = jnp.where(pivot > 0, pivot, jnp.nan)  # A is not positive definite.
+        X, R = X + D / pivot, R - AD / pivot
+        Z = precondition(R)
+        new = _dot(R, Z)
+        beta, kept = jnp.where(moving, new / rz, 0), 1 / (1 + excess / pivot)
+        lanczos = shifts + beta * excess * kept, share * beta * kept**2
+        return count + 1, X, R, Z + beta * D, new, (*lanczos, resolvent + share * kept / pivot)
+
+    Z, nothing = precondition(B), jnp.zeros((len(B), len(shifts)), B.dtype)
+    norm = _dot(B, Z)
+    start = jnp.int32(0), 0 * B, B, Z, norm, (nothing + shifts, nothing + 1, nothing)
+    count, X, *_, lanczos = lax.while_loop(
+        lambda carry: (carry[0] < steps) & is_open(carry[1], carry[4]).any(), step, start
+    )
+    # The recurrence drifts from the true residual, in float32 by a lot.
+    R = B - multiply(X)
+    squared = jnp.where(norm == 0, 0, jnp.abs(_dot(R, precondition(R)) / _dot(B, X)))
+    log_mean = _SPACING * jnp.sum(shifts * (1 / (1 + shifts) - lanczos[2]), axis=1)
+    return Solved(X * size, jnp.sqrt(squared.max()), count, (norm * size**2)[:, 0] * log_mean)

@@ -1,0 +1,87 @@
+"""ΦᵀΦ and ΦᵀR for a tall matrix Φ that is never held, with a derivative of two more products."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh
+
+from jaxgp.linalg.primitives import inner, matmul, whiten
+from jaxgp.linalg.streaming import accumulate, by_chunk_size, chunks, devices
+
+# A pytree that maps t points to an `(h, t)` array. Products run fastest with the points last.
+Features = Callable[[Array], Array]
+
+
+def whitener(U: Array) -> Array:
+    """U⁻ᵀ, so that whitening many rows is a matrix product."""
+    return whiten(U, jnp.eye(len(U), dtype=U.dtype), transpose=True)
+
+
+def _summed(term: Callable, zeros: tuple, X: Any, weighted: Any, mesh: Mesh | None) -> tuple:
+    """The sum of `term(X, weighted)` over chunks of both, where `weighted` is padded with zeros."""
+    shares = devices(mesh)
+
+    def run(size: int) -> tuple:
+        items = [
+            jax.tree.map(partial(chunks, size=size, mode=mode, multiple=shares), rows)
+            for rows, mode in ((X, "edge"), (weighted, "constant"))
+        ]
+        return accumulate(
+            lambda total, item: jax.tree.map(jnp.add, total, term(*item)), zeros, items, mesh
+        )
+
+    return by_chunk_size(run, len(jax.tree.leaves(X)[0]), len(zeros[0]), 1024, shares)
+
+
+@eqx.filter_custom_jvp
+def gram(
+    features: Features, U: Array | None, X: Array, weight: Array, R: Array, *, mesh: Mesh | None
+) -> tuple[Array, Array]:
+    """ΦᵀΦ and ΦᵀR, where row i of Φ is weightᵢ U⁻ᵀ features(xᵢ).
+
+    It takes 4 n h² flops and as many again for a gradient; half of that without U. Whitening comes
+    before squaring, which would otherwise square U's condition number.
+    """
+    V, h = None if U is None else whitener(U), jax.eval_shape(features, X[:1]).shape[0]
+
+    def term(X: Array, weighted: tuple) -> tuple[Array, Array]:
+        tile = _times(V, features(X) * weighted[0])
+        return inner(tile, tile), matmul(tile, weighted[1])
+
+    zeros = jnp.zeros((h, h), R.dtype), jnp.zeros((h, R.shape[1]), R.dtype)
+    return _summed(term, zeros, X, (weight, R), mesh)
+
+
+def _times(V: Array | None, B: Array) -> Array:
+    return B if V is None else matmul(V, B)
+
+
+@gram.def_jvp
+def _gram_jvp(primals: tuple, tangents: tuple, *, mesh: Mesh | None) -> tuple:
+    (features, U, *rows), (dfeatures, dU, *drows) = primals, tangents
+    G, b = gram(*primals, mesh=mesh)
+    V = None if U is None else whitener(U)
+
+    def raw(features: Features, X: Array, weight: Array, R: Array) -> tuple[Array, Array]:
+        tile = features(X) * weight
+        return tile, matmul(tile, R)
+
+    def term(X: tuple, weighted: tuple) -> tuple[Array, Array]:
+        values, changes = zip((features, dfeatures), X, *weighted, strict=True)
+        (tile, _), (dtile, db) = eqx.filter_jvp(raw, values, changes)
+        return inner(dtile, _times(V, tile)), db
+
+    # Naming one tangent always keeps the others' absence from leaving the sums without any.
+    drows[1] = jnp.zeros_like(rows[1]) if drows[1] is None else drows[1]
+    X, *weighted = zip(rows, drows, strict=True)
+    sums = _summed(term, (jnp.zeros_like(G), jnp.zeros_like(b)), X, weighted, mesh)
+    half, db = (_times(V, part) for part in sums)
+    if V is not None and dU is not None:
+        drift = matmul(V, dU.T)
+        half, db = half - matmul(drift, G), db - matmul(drift, b)
+    return (G, b), (half + half.T, db)

@@ -1,0 +1,30 @@
+"""Summaries and samples of rows that do not depend on their order or units."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def moments(values: Array, live: Array) -> tuple[Array, Array]:
+    """The mean and deviation of each column. The deviation of a constant one is exactly 0."""
+    live = jnp.broadcast_to(live, values.shape)
+    first = jnp.take_along_axis(values, jnp.argmax(live, axis=0)[None], axis=0)[0]
+    offsets = jnp.where(live, values - first, 0)
+    reach = jnp.max(jnp.abs(offsets), axis=0)
+    varies = reach > 4 * jnp.finfo(values.dtype).eps * jnp.abs(first)
+    # Dividing by the reach keeps the squares within float32's range.
+    offsets, count = offsets / jnp.where(varies, reach, 1), live.sum(0, values.dtype).clip(1)
+    mean = offsets.sum(axis=0) / count
+    variance = jnp.sum((offsets - mean) ** 2, axis=0, where=live) / count
+    return first + mean * reach, jnp.where(varies, reach * jnp.sqrt(variance), 0)
+
+
+def scattered(values: Array, live: Array, size: int) -> tuple[Array, Array]:
+    """The positions of `size` live rows, as if at random, and which of them there were rows for."""
+    centre, deviation = moments(values, live[:, None])
+    mix = np.sqrt(np.arange(2, values.shape[1] + 2), dtype=values.dtype)
+    signature = jnp.sum((values - centre) / jnp.where(deviation > 0, deviation, 1) * mix, axis=1)
+    order = jnp.argsort(jnp.where(live, signature, jnp.inf))
+    order = order[np.argsort(np.random.default_rng(0).random(len(order))).astype(np.int32)]
+    rows = order[jnp.nonzero(live[order], size=size, fill_value=len(order))[0]]
+    return rows, jnp.arange(size) < live.sum()

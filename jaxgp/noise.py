@@ -1,0 +1,58 @@
+"""Noise that varies with the input. Pass one as `GP(kernel, noise_variance=...)`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgp.parameters import Function, Parameterized, evolve, hyperparameter
+
+
+class Interpolated(Parameterized):
+    """A variance whose logarithm runs straight between even knots along one column.
+
+    Past the end knots it is constant. `center` and `span` are never tuned; left unset, a fit
+    spreads the knots over the data.
+
+    Attributes:
+        knots: How many. Give each some twenty rows or more.
+        column: The position of the column.
+        variance: The variance at each knot.
+        center: The middle of the knots.
+        span: The distance from the first to the last.
+    """
+
+    knots: int = eqx.field(static=True, default=6)
+    column: int = eqx.field(static=True, default=0)
+    variance: Array = hyperparameter("noise")
+    center: Array = hyperparameter("anchor")
+    span: Array = hyperparameter("span")
+
+    def __check_init__(self) -> None:
+        if not isinstance(self.knots, int | np.integer) or self.knots < 2:
+            raise ValueError(f"knots must be a whole number, at least 2, but is {self.knots!r}.")
+
+    def __call__(self, x: Array) -> Array:
+        """The variance at one point."""
+        if not -len(x) <= self.column < len(x) or self.variance.shape not in ((), (self.knots,)):
+            raise ValueError(
+                f"{self!r} needs a column among the {len(x)} of X, and one variance or one a knot."
+            )
+        place = ((x[self.column] - self.center) / self.span + 0.5).clip(0, 1) * (self.knots - 1)
+        shares = jnp.maximum(1 - jnp.abs(place - jnp.arange(self.knots)), 0)
+        return jnp.exp(jnp.sum(shares * jnp.log(self.variance)))
+
+    def shifted(self, origin: Array) -> "Interpolated":
+        """The same noise for inputs less `origin`."""
+        return evolve(self, center=self.center - origin[self.column])
+
+
+def from_function(function: Callable[..., Any], /, **hyperparameters: Any) -> Function:
+    """A noise variance from `function(x, **hyperparameters)`, where x has shape `(d,)`.
+
+    Hyperparameters behave as in `kernels.from_function`.
+    """
+    return Function(function, hyperparameters, positive=True)

@@ -1,0 +1,72 @@
+"""What a solver is handed."""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp.kernels.base import Kernel, Mapped, terms
+from jaxgp.linalg.matrices import Index, Symmetric
+
+
+class Problem(eqx.Module):
+    """Zero-mean regression with Gaussian noise: each column of `residual` is N(0, K + diag(noise)).
+
+    Attributes:
+        kernel: Gives K.
+        X: The inputs, of shape `(n, d)`. Masked rows hold harmless values.
+        residual: The outputs less the prior mean, of shape `(n, p)`. Masked rows hold 0.
+        noise: The noise variances, of shape `(n,)`; for the solvers in `outputs`, `(n, p)`.
+        mask: Which rows are observed, in the shape of `noise`, or None for all.
+    """
+
+    kernel: Kernel
+    X: Array
+    residual: Array
+    noise: Array
+    mask: Array | None
+
+    @property
+    def live(self) -> Array:
+        """The mask, which is all true if there is none."""
+        return jnp.ones(self.noise.shape, bool) if self.mask is None else self.mask
+
+    def masked(self, values: Array, fill: float = 0) -> Array:
+        """An array whose last axis runs over the rows, with `fill` in the masked ones."""
+        return values if self.mask is None else jnp.where(self.mask, values, fill)
+
+    def term(self, index: int | None) -> Kernel:
+        """One term of the kernel's sum, or the whole kernel."""
+        return self.kernel if index is None else terms(self.kernel)[index]
+
+    def covariance(self, *, unwrap: bool = True) -> "Covariance":
+        """K + diag(noise). With `unwrap`, a network runs once a row here, and not once a tile."""
+        kernel, X = self.kernel, self.X
+        while unwrap and isinstance(kernel, Mapped):
+            X, kernel = kernel.transform(X), kernel.kernel
+        return Covariance(kernel, X, self.noise, self.mask)
+
+
+class Covariance(Symmetric):
+    """K + diag(noise), computed a block at a time."""
+
+    kernel: Kernel
+    X: Array
+    noise: Array
+    mask: Array | None
+
+    def block(self, rows: Index, columns: Index) -> Array:
+        return self.kernel.cross(self.X[rows], self.X[columns])
+
+    def diagonal(self) -> Array:
+        return self.kernel.diagonal(self.X) + self.noise
+
+    def scale(self) -> Array:
+        variances = self.kernel.diagonal(self.X)
+        if self.mask is None:
+            return jnp.mean(variances)
+        return jnp.sum(variances, where=self.mask) / jnp.maximum(
+            self.mask.sum(dtype=self.X.dtype), 1
+        )
+
+    def live(self) -> Array | None:
+        return self.mask

@@ -1,0 +1,74 @@
+"""The exact solver for kernels with finitely many basis functions."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp.kernels.base import terms
+from jaxgp.linalg.gram import whitener
+from jaxgp.linalg.primitives import matmul
+from jaxgp.parameters import evolve
+from jaxgp.solvers import paths
+from jaxgp.solvers.base import Solver
+from jaxgp.solvers.low_rank import Basis, LowRankState, regress
+from jaxgp.solvers.problem import Problem
+from jaxgp.solvers.state import Moments, State
+
+
+def _deviations(variances: Array) -> Array:
+    """Square roots with a finite slope at 0."""
+    return jnp.where(variances > 0, jnp.sqrt(jnp.where(variances == 0, 1, variances)), variances)
+
+
+class _Own(Basis):
+    """The kernel's own features, each scaled by the prior deviation of its weight."""
+
+    def __call__(self, X: Array, term: int | None = None) -> Array:
+        parts = [part.features(X) for part in terms(self.kernel)]
+        return jnp.vstack(
+            [
+                (term in (None, i)) * (values * _deviations(v)).T
+                for i, (values, v) in enumerate(parts)
+            ]
+        )
+
+
+class WeightSpaceState(LowRankState):
+    """Its sample paths are exact, since they are draws of the weights."""
+
+    def drawn(self, problem: Problem, key: Array, num: int) -> State:
+        return evolve(self, weights=jnp.tile(self.weights, num) + self.scatter(key, num).T)
+
+    def paths(self, problem: Problem, key: Array, X: Array, num: int) -> Array:
+        return paths.by_draw(self.mean(problem, X), num)
+
+    def sample(self, problem: Problem, key: Array, X: Array, num: int) -> Array:
+        draws = self.drawn(problem, key, num).mean(problem, X)
+        return paths.by_draw(paths.perturbed(draws, problem.kernel.white(X), key), num)
+
+    def weight_posterior(self, problem: Problem) -> Moments:
+        deviations = _deviations(problem.kernel.features(problem.X[:1])[1])
+        root = whitener(self.cholesky) * deviations
+        return deviations[:, None] * self.weights, matmul(root.T, root)
+
+
+class WeightSpace(Solver):
+    """Exact inference as Bayesian linear regression on h basis functions, in O(n h²).
+
+    It takes `Features`, `RandomFeatures`, `Linear`, `Polynomial`, `Cosine`, `Constant`, `White`,
+    and their sums and products. `Posterior.weights` gives the posterior of the weights.
+    """
+
+    def condition(self, problem: Problem) -> State:
+        basis = _Own(problem.kernel)
+        if not jax.eval_shape(basis, problem.X[:1]).size:
+            raise ValueError(
+                "WeightSpace needs a kernel with at least one feature, not White alone."
+            )
+        regression = regress(problem, basis, None, None)
+        factor, weights, quadratic = regression.solved()
+        evidence = regression.evidence(factor, quadratic)
+        return WeightSpaceState(evidence, regression.jitter, weights.T, basis, None, factor)
+
+    def failure(self) -> str:
+        return "WeightSpace gave NaN. Check that the features, the mean and the noise are finite."
