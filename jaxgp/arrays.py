@@ -26,6 +26,8 @@ def default_float() -> np.dtype:
 
 def column_names(value: Any) -> tuple[str, ...] | None:
     """The names of a data frame's columns."""
+    if type(value).__name__ == "LazyFrame":
+        raise TypeError("A LazyFrame has no values yet. Pass frame.collect().")
     return tuple(map(str, value.columns)) if hasattr(value, "columns") else None
 
 
@@ -37,6 +39,8 @@ def _number(item: Any, name: str) -> float:
         return item.timestamp() / 86400
     if isinstance(item, datetime.date | np.datetime64):
         return float((np.datetime64(item) - _EPOCH) / _DAY)
+    if isinstance(item, datetime.timedelta | np.timedelta64):
+        return float(np.timedelta64(item) / _DAY)
     if isinstance(item, str | bytes | complex) or not hasattr(item, "__float__"):
         raise TypeError(f"{name} must hold real numbers, but holds {item!r}. Encode it as numbers.")
     return float(item)
