@@ -1,0 +1,234 @@
+"""Pictures of a posterior or a fit, in the caller's units. They need matplotlib.
+
+Each function draws on the axes given as `ax`, or on a new figure, and returns them. Dates are days
+since 1970, as in matplotlib, so `ax.xaxis_date()` labels them.
+"""
+
+from statistics import NormalDist
+from typing import Any
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+from jax import Array
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from jaxgp import Fit, Posterior, Prediction
+from jaxgp.arrays import as_points
+
+# A column's name is not a formula, whatever dollar signs it has.
+_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+class _View:
+    """One output of a posterior, with its observed rows in the caller's units."""
+
+    def __init__(self, model: Posterior | Fit, output: int, columns: int | None = None):
+        posterior = model.posterior if isinstance(model, Fit) else model
+        if not isinstance(posterior, Posterior):
+            raise TypeError(f"model must be a Posterior or a Fit, but is a {type(model).__name__}.")
+        data = jax.device_get(posterior.data)
+        if data.X.ndim > 2:
+            raise ValueError("This is a batch. Pick one with jax.tree.map(lambda a: a[i], model).")
+        width, self.outputs = data.X.shape[1], data.y.shape[1]
+        if columns not in (None, width):
+            raise ValueError(
+                f"This plot is for {columns}-column inputs, but X has {width}. band and components "
+                "take one column, maps takes two, and calibration takes any number."
+            )
+        if output not in range(self.outputs):
+            raise ValueError(f"output must be from 0 to {self.outputs - 1}, but is {output!r}.")
+        self.posterior, self.output = posterior, output
+        self.rows = np.flatnonzero(data.observed())
+        if not self.rows.size:
+            raise ValueError("mask is false everywhere, so there is nothing to plot.")
+        self.X = data.X[self.rows].astype(float) + (0 if data.origin is None else data.origin)
+        y = data.y[self.rows].astype(float) + (0 if data.level is None else data.level)
+        self.y = y[:, output]
+        self.y_var = None if data.y_var is None else data.y_var[self.rows, 0]
+        self.names = posterior.columns or (("x",) if width == 1 else ("column 0", "column 1"))
+
+    def pick(self, values: Array) -> np.ndarray:
+        """This output's part of a result."""
+        array = np.asarray(values, float)
+        return array if self.outputs == 1 else array[..., self.output]
+
+    def moments(self, prediction: Prediction) -> tuple[np.ndarray, np.ndarray]:
+        """This output's mean and standard deviation."""
+        return self.pick(prediction.mean), np.sqrt(self.pick(prediction.variance))
+
+    def grid(self, column: int, count: int) -> np.ndarray:
+        """Even points that reach a little past the data."""
+        low, high = self.X[:, column].min(), self.X[:, column].max()
+        margin = 0.05 * (high - low) or 1
+        return np.linspace(low - margin, high + margin, count)
+
+    def line(self, X: Any) -> np.ndarray:
+        """The points of a curve, in order."""
+        return self.grid(0, 512) if X is None else np.sort(as_points(X), axis=0)
+
+
+def _axes(ax: Any, count: int = 1, **figure: Any) -> np.ndarray:
+    """The given axes as a flat array, or those of a new figure."""
+    found = np.ravel(plt.subplots(layout="constrained", **figure)[1] if ax is None else ax)
+    if len(found) != count or not all(isinstance(each, Axes) for each in found):
+        raise ValueError(f"ax must be {count} matplotlib Axes, but is {ax!r}.")
+    return found
+
+
+def _reach(coverage: float) -> float:
+    """The half-width, in standard deviations, of a central normal interval."""
+    if not 0 < coverage < 1:
+        raise ValueError(f"coverage must be between 0 and 1, as in 0.95, but is {coverage!r}.")
+    return NormalDist().inv_cdf((1 + coverage) / 2)
+
+
+def _ribbon(ax: Axes, x: np.ndarray, mean: np.ndarray, half: np.ndarray, coverage: float) -> Any:
+    """Draws a mean with its interval, and returns their colour."""
+    colour = ax.plot(x, mean, label="mean")[0].get_color()
+    style: dict[str, Any] = {"color": colour, "alpha": 0.25, "linewidth": 0}
+    ax.fill_between(x.ravel(), mean - half, mean + half, label=f"{100 * coverage:g}%", **style)
+    ax.margins(x=0)
+    return colour
+
+
+def band(
+    model: Posterior | Fit,
+    X: Any = None,
+    *,
+    ax: Axes | None = None,
+    draws: int = 3,
+    key: Array | None = None,
+    coverage: float = 0.95,
+    include_noise: bool = False,
+    output: int = 0,
+) -> Axes:
+    """The mean and its interval along one column, with the data and some draws.
+
+    Args:
+        model: A posterior or a fit.
+        X: Where to draw the curves. By default, across the data.
+        ax: The axes to draw on.
+        draws: How many draws of the latent function to show.
+        key: Their random key.
+        coverage: The probability within the band, and within the error bars of any `y_var`.
+        include_noise: Make the band that of a new observation.
+        output: Which column of y.
+    """
+    view, reach = _View(model, output, columns=1), _reach(coverage)
+    x = view.line(X)
+    mean, deviation = view.moments(view.posterior.predict(x, include_noise=include_noise))
+    (axes,) = _axes(ax)
+    colour = _ribbon(axes, x, mean, reach * deviation, coverage)
+    if draws:
+        paths = view.posterior.sample(jax.random.key(0) if key is None else key, x, draws)
+        axes.plot(x, view.pick(paths).T, color=colour, linewidth=0.6, alpha=0.6)[0].set_label(
+            "draws"
+        )
+    bars = None if view.y_var is None else reach * np.sqrt(view.y_var)
+    size = np.clip(60 / np.sqrt(len(view.y)), 1, 5)
+    axes.errorbar(view.X[:, 0], view.y, bars, fmt="k.", ms=size, elinewidth=0.6, label="data")
+    axes.set_xlabel(view.names[0], **_PLAIN)
+    axes.set_ylabel("y")
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False)
+    return axes
+
+
+def maps(
+    model: Posterior | Fit, *, ax: Any = None, resolution: int = 80, output: int = 0
+) -> np.ndarray:
+    """The mean and the standard deviation over two columns, with the data's locations.
+
+    Args:
+        model: A posterior or a fit.
+        ax: The two axes to draw on.
+        resolution: The number of cells along each side.
+        output: Which column of y.
+    """
+    view = _View(model, output, columns=2)
+    grid = np.meshgrid(view.grid(0, resolution), view.grid(1, resolution))
+    fields = view.moments(view.posterior.predict(np.stack(grid, axis=-1).reshape(-1, 2)))
+    both = _axes(ax, 2, ncols=2, figsize=(10, 4))
+    styles = (("mean", "viridis"), ("standard deviation", "magma"))
+    for axes, values, (title, colours) in zip(both, fields, styles, strict=True):
+        mesh = axes.pcolormesh(*grid, values.reshape(grid[0].shape), cmap=colours, rasterized=True)
+        axes.figure.colorbar(mesh, ax=axes)
+        size = np.clip(2000 / len(view.y), 1, 16)
+        axes.scatter(*view.X.T, s=size, c="white", edgecolors="black", linewidths=size / 32)
+        axes.set_title(title)
+        axes.set_xlabel(view.names[0], **_PLAIN)
+        axes.set_ylabel(view.names[1], **_PLAIN)
+        axes.locator_params(axis="x", nbins=5)
+    return both
+
+
+def components(
+    model: Posterior | Fit,
+    X: Any = None,
+    *,
+    ax: Any = None,
+    coverage: float = 0.95,
+    output: int = 0,
+) -> np.ndarray:
+    """Each term of a sum kernel and then the prior mean, along one column, on axes of its own.
+
+    Args:
+        model: A posterior or a fit.
+        X: Where to draw the curves. By default, across the data.
+        ax: The axes to draw on: one for each term, and one more.
+        coverage: The probability within each band.
+        output: Which column of y.
+    """
+    view, reach = _View(model, output, columns=1), _reach(coverage)
+    x = view.line(X)
+    parts = view.posterior.components(x)
+    count = len(parts)
+    stack = _axes(ax, count, nrows=count, sharex=True, figsize=(6.4, 0.6 + 1.5 * count))
+    for axes, (name, part) in zip(stack, parts.items(), strict=True):
+        mean, deviation = view.moments(part)
+        _ribbon(axes, x, mean, reach * deviation, coverage)
+        axes.set_ylabel(name, **_PLAIN)
+    stack[-1].set_xlabel(view.names[0], **_PLAIN)
+    return stack
+
+
+def trace(fit: Fit, *, ax: Axes | None = None) -> Axes:
+    """The best objective after each evaluation of the winning start."""
+    if not isinstance(fit, Fit):
+        raise TypeError(
+            f"trace needs the Fit from optimize_hyperparams, but got a {type(fit).__name__}."
+        )
+    _View(fit, 0)  # It refuses a batch.
+    (axes,) = _axes(ax)
+    axes.plot(np.arange(1, len(fit.history) + 1), fit.history, ".-")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="evaluation", ylabel="best objective", title=fit.status)
+    return axes
+
+
+def calibration(model: Posterior | Fit, *, ax: Axes | None = None, output: int = 0) -> Axes:
+    """The share of observations within their leave-one-out interval, against its probability.
+
+    A curve below the diagonal means that the intervals are too narrow. The shading is two binomial
+    standard errors either side.
+
+    Args:
+        model: A posterior or a fit.
+        ax: The axes to draw on.
+        output: Which column of y.
+    """
+    view = _View(model, output)
+    mean, deviation = (values[view.rows] for values in view.moments(view.posterior.loo()))
+    distances = np.sort(np.abs(view.y - mean) / deviation)
+    nominal = np.linspace(0, 1, 201)
+    reaches = [0, *map(_reach, nominal[1:-1]), np.inf]
+    error = 2 * np.sqrt(nominal * (1 - nominal) / len(distances))
+    (axes,) = _axes(ax, figsize=(4.8, 4.8))
+    axes.plot(nominal, np.searchsorted(distances, reaches) / len(distances), label="leave-one-out")
+    axes.plot([0, 1], [0, 1], "k--", linewidth=0.8, label="calibrated")
+    axes.fill_between(nominal, nominal - error, nominal + error, color="k", alpha=0.1, linewidth=0)
+    axes.set(xlabel="probability of the interval", ylabel="share of observations within it")
+    axes.set(xlim=(0, 1), ylim=(0, 1))
+    axes.legend(loc="upper left", frameon=False)
+    return axes
