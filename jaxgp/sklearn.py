@@ -1,0 +1,198 @@
+"""scikit-learn estimators. They compute in float64 whatever JAX's flag is, and return NumPy."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import assert_all_finite, check_array, check_random_state, check_X_y
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from jaxgp import GP, Fit, Posterior, arrays, initialize, kernels, optimize_hyperparams, posterior
+from jaxgp.data import bucket
+from jaxgp.parameters import evolve
+from jaxgp.solvers import Solver
+
+
+def _key(random_state: Any) -> Array:
+    return jax.random.key(check_random_state(random_state).randint(2**31 - 1))
+
+
+def _padded(rows: np.ndarray) -> np.ndarray:
+    """The rows with the last one repeated, so that nearby sizes share a compiled program."""
+    return rows[np.minimum(np.arange(bucket(len(rows))), len(rows) - 1)]
+
+
+def _numbers(X: Any) -> Any:
+    """X with dates as days. scikit-learn would refuse them, or count in each array's own unit."""
+    is_dates = isinstance(X, np.ndarray) and X.dtype.kind in "Mm"
+    return arrays.as_real(X, "X") if is_dates or arrays.column_names(X) else X
+
+
+def _map_models(function: Callable, state: dict[str, Any]) -> dict[str, Any]:
+    """Applies a function to the arrays of each kernel, model or result among the attributes."""
+
+    def is_model(node: Any) -> bool:
+        return isinstance(node, eqx.Module)
+
+    def convert(node: Any) -> Any:
+        return jax.tree.map(function, node) if is_model(node) else node
+
+    return jax.tree.map(convert, state, is_leaf=is_model)
+
+
+class _Estimator(BaseEstimator):
+    """What the estimators share. Their public methods run under `jax.enable_x64(True)`."""
+
+    kernel: kernels.Kernel | None
+    solver: Solver | None
+    optimize: bool
+    max_steps: int
+    restarts: int
+    random_state: Any
+
+    def _training_set(self, X: Any, y: Any, **checks: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Checks X and y, and records the features."""
+        checked = check_X_y(_numbers(X), y, dtype=np.float64, estimator=self, **checks)
+        validate_data(self, X, y, skip_check_array=True)
+        return checked
+
+    def _test_points(self, X: Any) -> np.ndarray:
+        """Checks X against the recorded features."""
+        check_is_fitted(self)
+        points = check_array(_numbers(X), dtype=np.float64, ensure_all_finite=False, estimator=self)
+        validate_data(self, X, reset=False, skip_check_array=True)
+        assert_all_finite(points, input_name="X")  # Last, since wrong names may be the cause.
+        return points
+
+    def _learn(
+        self, X: np.ndarray, y: np.ndarray, y_var: Any = None, **model: Any
+    ) -> Fit | Posterior:
+        """Tunes a `GP` with these further arguments, or only conditions it."""
+        if self.solver is not None:
+            model["solver"] = self.solver
+        gp = GP(kernels.Matern52() if self.kernel is None else self.kernel, **model)
+        gp = arrays.cast_floats(gp, X.dtype)  # The kernel may have been built with x64 off.
+        names = tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
+        if not self.optimize:
+            rows = bucket(len(X))
+            gp = initialize(gp, _padded(X), _padded(y), mask=np.arange(rows) < len(X))
+            return evolve(posterior(gp, X, y, y_var=y_var, capacity=rows), columns=names)
+        fit = optimize_hyperparams(
+            gp,
+            X,
+            y,
+            y_var=y_var,
+            max_steps=self.max_steps,
+            restarts=self.restarts,
+            key=_key(self.random_state) if self.restarts else None,
+            progress=False,
+        )
+        if not fit.converged:
+            message = f"Tuning stopped with the status {fit.status!r}, before it converged."
+            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+        return evolve(fit, posterior=evolve(fit.posterior, columns=names))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # JAX narrows its own arrays when they are unpickled with x64 off.
+        return _map_models(jax.device_get, super().__getstate__())
+
+    @jax.enable_x64(True)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_map_models(jax.device_put, state))
+
+
+class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
+    """Gaussian-process regression on data in its raw units, with no scaler.
+
+    Args:
+        kernel: A `jaxgp.kernels` kernel. By default `Matern52()`, with a lengthscale a column.
+        noise_variance: As for `GP`: a start for tuning, or `jaxgp.fixed(value)`.
+        mean: As for `GP`. By default a tuned constant.
+        solver: As for `GP`. By default `Dense()`.
+        optimize: Whether to tune. If not, given values are kept and unset ones come from the data.
+        max_steps: The most evaluations that any one start may have.
+        restarts: How many random starts to add.
+        random_state: The seed of the restarts.
+
+    Attributes:
+        result_: The `Fit`, which prints as a summary. Without `optimize`, the `Posterior`.
+        posterior_: The `Posterior`. It holds float64, so call its methods with x64 on.
+        kernel_: The tuned kernel.
+        log_marginal_likelihood_value_: The evidence of the tuned model.
+        n_features_in_: The number of columns.
+        feature_names_in_: Their names, if X was a data frame.
+    """
+
+    def __init__(
+        self,
+        kernel: kernels.Kernel | None = None,
+        *,
+        noise_variance: Any = None,
+        mean: Any = None,
+        solver: Solver | None = None,
+        optimize: bool = True,
+        max_steps: int = 500,
+        restarts: int = 0,
+        random_state: Any = None,
+    ):
+        self.kernel = kernel
+        self.noise_variance = noise_variance
+        self.mean = mean
+        self.solver = solver
+        self.optimize = optimize
+        self.max_steps = max_steps
+        self.restarts = restarts
+        self.random_state = random_state
+
+    @jax.enable_x64(True)
+    def fit(self, X: Any, y: Any, y_var: Any = None) -> Self:
+        """Fits X of shape `(n, d)` to y of shape `(n,)` or `(n, p)`, with known noise `y_var`."""
+        X, y = self._training_set(X, y, multi_output=True, y_numeric=True)
+        model = {"noise_variance": self.noise_variance, "mean": self.mean}
+        result = self.result_ = self._learn(X, y, y_var, **model)
+        self.kernel_ = result.gp.kernel
+        self.log_marginal_likelihood_value_ = float(result.log_marginal_likelihood)
+        return self
+
+    @property
+    def posterior_(self) -> Posterior:
+        check_is_fitted(self)
+        return self.result_.posterior if isinstance(self.result_, Fit) else self.result_
+
+    @jax.enable_x64(True)
+    def predict(
+        self,
+        X: Any,
+        return_std: bool = False,
+        return_cov: bool = False,
+        include_noise: bool = False,
+    ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
+        """The posterior mean, of shape `(m,)` or `(m, p)`.
+
+        Args:
+            X: Test points, of shape `(m, d)`.
+            return_std: Also return the latent function's standard deviation, in the same shape.
+            return_cov: Also return its covariance, of shape `(m, m)` or `(m, m, p)`.
+            include_noise: Add the model's noise to either, to predict a new observation.
+        """
+        if return_std and return_cov:
+            raise ValueError("Ask for at most one of return_std and return_cov.")
+        X = self._test_points(X)
+        points, rows = _padded(X), slice(len(X))
+        if not (return_std or return_cov):
+            return np.array(self.posterior_.mean(points))[rows]
+        found = self.posterior_.predict(points, full_cov=return_cov, include_noise=include_noise)
+        mean, spread = map(np.array, found)
+        return mean[rows], spread[rows, rows] if return_cov else np.sqrt(spread[rows])
+
+    @jax.enable_x64(True)
+    def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
+        """Joint draws of the latent function, of shape `(m, n_samples)` or `(m, p, n_samples)`."""
+        draws = self.posterior_.sample(_key(random_state), self._test_points(X), n_samples)
+        return np.moveaxis(np.array(draws), 0, -1)
