@@ -1,11 +1,15 @@
 """A differentiable Gaussian-process engine on JAX."""
 
+import importlib
+import types
+
 from jaxgp import acquisition, kernels, means, solvers
 from jaxgp.inference.evidence import log_marginal_likelihood
 from jaxgp.inference.objectives import log_posterior_density, loo_log_density
 from jaxgp.inference.posterior import Posterior, Prediction, posterior
 from jaxgp.model import GP
 from jaxgp.parameters import fixed, hyperparameter, param
+from jaxgp.storage import load, save
 from jaxgp.transforms import log_prior, unconstrain
 from jaxgp.tuning.fit import Fit
 from jaxgp.tuning.optimize import optimize_hyperparams
@@ -23,6 +27,7 @@ __all__ = [
     "hyperparameter",
     "initialize",
     "kernels",
+    "load",
     "log_marginal_likelihood",
     "log_posterior_density",
     "log_prior",
@@ -31,6 +36,14 @@ __all__ = [
     "optimize_hyperparams",
     "param",
     "posterior",
+    "save",
     "solvers",
     "unconstrain",
 ]
+
+
+def __getattr__(name: str) -> types.ModuleType:
+    # These need optional packages, so they are imported on first use.
+    if name in ("plot", "sklearn"):
+        return importlib.import_module(f"jaxgp.{name}")
+    raise AttributeError(f"module 'jaxgp' has no attribute {name!r}")
