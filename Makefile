@@ -5,7 +5,7 @@ VENV ?= .venv
 PIN ?=
 PYTEST ?= -n 2 --dist loadfile
 
-.PHONY: demo test lint
+.PHONY: demo test lint package
 
 demo: $(VENV)/installed-demo
 	$(VENV)/bin/python examples/mauna_loa.py
@@ -17,6 +17,19 @@ lint: $(VENV)/installed-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+# The wheel is built from the source archive, then runs a fit outside the checkout.
+package: $(VENV)/installed-package
+	rm -rf dist
+	$(VENV)/bin/python -m build --quiet --no-isolation
+	site=$$(mktemp -d) && trap 'rm -rf "$$site"' EXIT && \
+	$(VENV)/bin/python -m pip install --quiet --no-deps --no-index --target "$$site" dist/*.whl && \
+	cd "$$site" && ls jaxgp/py.typed jaxgp-*.dist-info/licenses/LICENSE && \
+	"$(abspath $(VENV))/bin/python" -c "import os, jaxgp; \
+	assert os.path.samefile(jaxgp.__path__[0], 'jaxgp'), jaxgp.__path__; \
+	gp = jaxgp.GP(jaxgp.kernels.RBF()); \
+	fit = jaxgp.optimize_hyperparams(gp, range(8), [0, 2, 3, 2, 1, -2, -3, -1]); \
+	print(fit); assert fit.converged"
 
 $(VENV)/installed-%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
