@@ -26,7 +26,24 @@ def default_float() -> np.dtype:
 
 def column_names(value: Any) -> tuple[str, ...] | None:
     """The names of a data frame's columns."""
+    if type(value).__name__ == "LazyFrame":
+        raise TypeError("A LazyFrame has no values yet. Pass frame.collect().")
     return tuple(map(str, value.columns)) if hasattr(value, "columns") else None
+
+
+def in_order(X: Any, columns: tuple[str, ...] | None) -> Any:
+    """A data frame, or one row of a pandas frame, with its columns in the order of another's."""
+    if columns is None:
+        return X
+    labels = list(getattr(X, "columns", ()))
+    if not labels and hasattr(X, "iloc") and len(X) == len(columns) > 1:
+        labels = list(X.index) if set(map(str, X.index)) & set(columns) else []
+    names = tuple(map(str, labels))
+    if not names or names == columns:
+        return X
+    if not set(columns) <= set(names):
+        raise ValueError(f"X has the columns {names}, but the model was fitted on {columns}.")
+    return X[[labels[names.index(name)] for name in columns]]
 
 
 def _number(item: Any, name: str) -> float:
@@ -37,6 +54,8 @@ def _number(item: Any, name: str) -> float:
         return item.timestamp() / 86400
     if isinstance(item, datetime.date | np.datetime64):
         return float((np.datetime64(item) - _EPOCH) / _DAY)
+    if isinstance(item, datetime.timedelta | np.timedelta64):
+        return float(np.timedelta64(item) / _DAY)
     if isinstance(item, str | bytes | complex) or not hasattr(item, "__float__"):
         raise TypeError(f"{name} must hold real numbers, but holds {item!r}. Encode it as numbers.")
     return float(item)

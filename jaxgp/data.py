@@ -210,20 +210,9 @@ def observe(
     return Data(X, y, y_var, mask, origin, level, exposure)
 
 
-def in_order(X: Any, columns: tuple[str, ...] | None) -> Any:
-    """A data frame with its columns in the order of the training frame's."""
-    names = arrays.column_names(X)
-    if columns is None or names is None or names == columns:
-        return X
-    if not set(columns) <= set(names):
-        raise ValueError(f"X has the columns {names}, but the model was fitted on {columns}.")
-    labels = list(X.columns)
-    return X[[labels[names.index(name)] for name in columns]]
-
-
 def locate(X: Any, data: Data, columns: tuple[str, ...] | None = None) -> Array:
     """Checks test points, and puts them in the dtype and frame of the training data."""
-    points, width = arrays.as_real(in_order(X, columns), "X"), data.X.shape[-1]
+    points, width = arrays.as_real(arrays.in_order(X, columns), "X"), data.X.shape[-1]
     points = arrays.as_points(points.reshape(1) if points.ndim == 0 else points)
     if points.shape[1] != width:
         raise ValueError(

@@ -157,10 +157,11 @@ def show(value: Any) -> str:
     """A short text for a value."""
     if not isinstance(value, Array | np.ndarray) or is_traced(value):
         return getattr(value, "__name__", None) or repr(value)
-    if value.size > 32:
+    if value.size > (32 if value.ndim < 2 else 12):
         return f"<{' x '.join(map(str, value.shape))} values>"
     number = {"float_kind": "{:.6g}".format}
-    return np.array2string(np.asarray(value), 10**6, separator=", ", formatter=number)  # type: ignore[arg-type]
+    text = np.array2string(np.asarray(value), 10**6, separator=", ", formatter=number)  # type: ignore[arg-type]
+    return text.replace("\n", "")
 
 
 class Parameterized(eqx.Module):

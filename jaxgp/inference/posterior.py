@@ -11,7 +11,7 @@ from jaxtyping import ArrayLike, Float
 
 from jaxgp import arrays
 from jaxgp.arrays import beside
-from jaxgp.data import Data, as_exposure, bucket, in_order, locate
+from jaxgp.data import Data, as_exposure, bucket, locate
 from jaxgp.inference import programs
 from jaxgp.inference.evidence import has_failed, prepare, require_room, require_success
 from jaxgp.inference.programs import Conditioned, Prediction
@@ -98,16 +98,13 @@ class Posterior(Conditioned):
 
     def _observe(self, X: Any, y: Any, y_var: Any, mask: Any, exposure: Any) -> Data:
         """New rows, in the frame of the old. One row may be given without its axis."""
-        points, y = arrays.as_real(in_order(X, self.columns), "X"), arrays.as_real(y, "y")
-        if (
-            y.ndim == (self.data.y.shape[1] > 1)
-            and points.ndim < 2
-            and points.size == self.data.X.shape[1]
-        ):
+        points, y = arrays.as_real(arrays.in_order(X, self.columns), "X"), arrays.as_real(y, "y")
+        is_one_row = y.ndim == (self.data.y.shape[1] > 1) and points.ndim < 2
+        if is_one_row and (y.ndim == 0 or points.size == self.data.X.shape[1]):
             points, y = points.reshape(1, -1), y[None]
             y_var, mask = (
-                a if a is None else arrays.as_real(a, "mask")[None] if np.ndim(a) < y.ndim else a
-                for a in (y_var, mask)
+                None if given is None else arrays.as_real(given, name).reshape(1, -1)
+                for name, given in (("y_var", y_var), ("mask", mask))
             )
         exposure = self._exposure(exposure, len(arrays.as_points(points)), required=True)
         new = self.gp.observe(points, y, y_var, mask, exposure=exposure, like=self.data)

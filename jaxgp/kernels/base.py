@@ -95,6 +95,7 @@ class Kernel(Parameterized):
         >>> kernels.Linear().gram([1, 2]).tolist()
         [[1.0, 2.0], [2.0, 4.0]]
         """
+        Z = arrays.in_order(Z, arrays.column_names(X))
         others = () if Z is None else (arrays.as_points(Z, "Z"),)
         return _gram(*arrays.beside(self._prepare(arrays.as_points(X), *others), X, Z))
 

@@ -21,6 +21,11 @@ _REASONS = {
     "non_finite": "failed: the objective was not finite at any start",
     "interrupted": "not converged: interrupted",
 }
+_DIAGNOSTICS = {
+    "gap": "that is a lower bound; an upper one is higher by",
+    "residual": "residual of the conjugate gradients",
+    "newton_steps": "Newton steps to the mode",
+}
 
 
 class Fit(eqx.Module):
@@ -85,11 +90,14 @@ class Fit(eqx.Module):
             f"Fit to {observed:,} rows: {_REASONS[self.status]}, after {self.steps} steps",
             f"log marginal likelihood: {float(self.log_marginal_likelihood):.4f}",
         ]
-        if posterior.jitter > 0:
+        if float(posterior.jitter) > 0:
             lines.append(f"jitter added to the diagonal: {float(posterior.jitter):.3g}")
-        lines += [f"{name}: {show(value)}" for name, value in posterior.diagnostics.items()]
+        found = posterior.diagnostics
+        lines += [
+            f"{text}: {show(found[key])}" for key, text in _DIAGNOSTICS.items() if key in found
+        ]
         rows = self._rows()
-        widths = [max(len(row[column]) for row in rows) for column in range(3)]
+        widths = [min(max(len(row[column]) for row in rows), 40) for column in range(3)]
         table = ("  ".join([*map(str.ljust, row, widths), row[3]]).rstrip() for row in rows)
         return "\n".join([*lines, *("  " + line for line in table)])
 
