@@ -16,9 +16,14 @@ import numpy as np
 UCI = ("yacht", "energy", "concrete", "airfoil", "kin40k", "pol", "elevators")
 
 
-def measure(call: Callable[[], Any], seconds: float = 1.0) -> tuple[float, float, Any]:
-    """The first call's time, the median of the warm calls, and the result. `call` must block."""
-    times = []
+def measure(
+    call: Callable[[], Any], seconds: float = 1.0, *, first: bool = True
+) -> tuple[float, float, Any]:
+    """The first call's time, the median of the warm calls, and the result. `call` must block.
+
+    Without `first`, that call has already been made.
+    """
+    times = [] if first else [0.0]
     while len(times) < 4 or (sum(times[1:]) < seconds and len(times) < 2000):
         began = time.perf_counter()
         result = call()

@@ -18,7 +18,7 @@ VARIANCE, NOISE = 1.3, 0.1
 Call = Callable[[], tuple[Any, Any]]
 
 
-def _compiled(function: Callable, parameters: Any, X: Any, y: Any, pick: Callable) -> Call:
+def compiled(function: Callable, parameters: Any, X: Any, y: Any, pick: Callable) -> Call:
     import jax
 
     jax.config.update("jax_enable_x64", True)
@@ -38,7 +38,7 @@ def jaxgp(X: Any, y: Any, lengthscale: Any) -> Call:
     def model() -> jaxgp.GP:
         return jaxgp.GP(jaxgp.kernels.Matern52(lengthscale, VARIANCE), NOISE)
 
-    return _compiled(jaxgp.log_marginal_likelihood, model, X, y, lambda g: g.kernel.lengthscale)
+    return compiled(jaxgp.log_marginal_likelihood, model, X, y, lambda g: g.kernel.lengthscale)
 
 
 def _plain(X: Any, lengthscale: Any) -> Callable:
@@ -52,7 +52,7 @@ def tinygp(X: Any, y: Any, lengthscale: Any) -> Call:
         kernel = p[1] * kernels.Matern52(distance=kernels.distance.L2Distance())
         return GaussianProcess(kernel, X / p[0], diag=p[2]).log_probability(y)
 
-    return _compiled(evidence, _plain(X, lengthscale), X, y, lambda g: g[0])
+    return compiled(evidence, _plain(X, lengthscale), X, y, lambda g: g[0])
 
 
 def gpjax(X: Any, y: Any, lengthscale: Any) -> Call:
@@ -64,7 +64,7 @@ def gpjax(X: Any, y: Any, lengthscale: Any) -> Call:
         model = prior * gpx.likelihoods.Gaussian(obs_stddev=p[2] ** 0.5)
         return gpx.objectives.conjugate_mll(model, gpx.Dataset(X, y[:, None]))
 
-    return _compiled(evidence, _plain(X, lengthscale), X, y, lambda g: g[0])
+    return compiled(evidence, _plain(X, lengthscale), X, y, lambda g: g[0])
 
 
 def gpytorch(X: Any, y: Any, lengthscale: Any) -> Call:

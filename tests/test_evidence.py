@@ -145,7 +145,7 @@ def test_gradient_follows_the_jitter():
 def test_the_optimisers_score_is_the_gradient_and_the_average_information(n):
     (X, y), (flat, unravel) = problem(n), ravel_pytree(model())
     data = jax.device_put(model().observe(X, y))
-    score = jax.jit(lambda flat: model().solver.score(lambda u: pose(unravel(u), data), flat))
+    score = jax.jit(lambda flat: model().solver.score(lambda u: pose(unravel(u), data)[1], flat))
     value, gradient, information = score(flat)
     expected = jax.value_and_grad(lambda u: plain_evidence(unravel(u), X, y))(flat)
     assert_close((value, gradient), expected, 1e-10)

@@ -65,6 +65,29 @@ def long_series(fit, error, day, **_):
     assert error < 0.05
 
 
+def large_data(fit, error, **_):
+    assert fit.converged
+    assert error < 0.02
+
+
+def several_outputs(fit, error, **_):
+    assert fit.converged
+    assert error < 1.5
+
+
+def derivatives(errors, **_):
+    assert errors[1] < 0.02 < 0.1 < errors[0]
+
+
+def counts(fit, error, **_):
+    assert fit.converged
+    assert error < 0.15
+
+
+def varying_noise(learned, deviation, **_):
+    np.testing.assert_allclose(learned, deviation, rtol=0.5)
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_example(path, tmp_path, monkeypatch):
     if path.stem == "uncertain_hyperparameters":

@@ -108,3 +108,11 @@ def test_repeated_names_and_lazy_frames_are_refused():
         jaxgp.posterior(model(), pd.DataFrame(X, columns=["a", "a"]), Y)
     with pytest.raises(TypeError, match="LazyFrame.*collect"):
         jaxgp.posterior(model(), pl.DataFrame(X).lazy(), Y)
+
+
+def test_gram_and_single_rows_are_matched_by_name_too():
+    frame = pd.DataFrame({"a": [0.0, 1.0, 3.0], "b": [5.0, 2.0, 4.0]})
+    swapped, kernel = frame[["b", "a"]], k.RBF([1, 2])
+    assert_close(kernel.gram(frame, swapped), kernel.gram(frame.to_numpy()), 1e-15)
+    posterior = jaxgp.posterior(jaxgp.GP(kernel), frame[:2], [1, 2])
+    assert_close(*(posterior.update(each.iloc[2], 3).mean(frame) for each in (swapped, frame)), 0)

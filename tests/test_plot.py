@@ -128,3 +128,14 @@ def test_refusals_open_no_figure(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(series())
     assert not plt.get_fignums()
+
+
+def test_counts_are_drawn_as_rates():
+    gp = jaxgp.GP(k.RBF(), likelihood=jaxgp.likelihoods.Poisson(exposure=4))
+    posterior = jaxgp.posterior(gp, X[:, 0], np.arange(20))
+    axes = plot.band(posterior, draws=0)
+    x, curve = axes.lines[0].get_data()
+    assert_close(curve, np.exp(posterior.mean(x)), 1e-12)
+    assert_close(np.asarray(axes.lines[1].get_ydata(), float), np.arange(20) / 4, 0)
+    with pytest.raises(ValueError, match="needs Gaussian noise"):
+        plot.calibration(posterior)

@@ -7,7 +7,7 @@ import pytest
 from helpers import assert_close, assert_moments, problem
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process import GaussianProcessClassifier, GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -19,7 +19,7 @@ from sklearn.utils.estimator_checks import (
 
 import jaxgp
 from jaxgp import kernels as k
-from jaxgp.sklearn import GPRegressor
+from jaxgp.sklearn import GPClassifier, GPRegressor
 
 X, Y = problem(40)
 NEW = problem(7, seed=1)[0]
@@ -36,7 +36,7 @@ def untuned():
     return GPRegressor(k.Matern52([0.5, 2], 1.5), noise_variance=0.1, mean=0, optimize=False)
 
 
-@parametrize_with_checks([GPRegressor()])
+@parametrize_with_checks([GPRegressor(), GPClassifier()])
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
@@ -131,3 +131,21 @@ def test_restarts_and_the_solver_are_passed_on_and_an_early_stop_warns():
         GPRegressor(restarts=-1).fit(X, Y)
     with pytest.raises(ValueError, match="StateSpace takes one column"):
         GPRegressor(solver=jaxgp.solvers.StateSpace(), optimize=False).fit(X, Y)
+
+
+def test_the_classifier_agrees_with_scikit_learns_own():
+    labels = np.array(["low", "middle", "high"])[np.digitize(Y, [-0.5, 0.5])]
+    ours = GPClassifier(k.RBF([0.5, 2], 4), mean=0, optimize=False).fit(X, labels)
+    theirs = GaussianProcessClassifier(4 * sk.RBF([0.5, 2]), optimizer=None).fit(X, labels)
+    assert_close(ours.log_marginal_likelihood_value_, theirs.log_marginal_likelihood_value_, 1e-8)
+    # scikit-learn approximates the logistic by error functions, to about 1e-4.
+    assert_close(ours.predict_proba(NEW), theirs.predict_proba(NEW), 1e-3)
+    assert ours.predict(NEW).tolist() == theirs.predict(NEW).tolist()
+
+
+def test_the_classifier_needs_no_scaler_and_survives_joblib(tmp_path):
+    scale, shift = np.array([1e-3, 1e4]), np.array([2_460_000, 0])
+    joblib.dump(GPClassifier().fit(X * scale + shift, Y > 0), tmp_path / "classifier")
+    raw = joblib.load(tmp_path / "classifier").predict_proba(NEW * scale + shift)
+    scaled = make_pipeline(StandardScaler(), GPClassifier()).fit(X, Y > 0)
+    assert_close(raw, scaled.predict_proba(NEW), 1e-4)

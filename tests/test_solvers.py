@@ -29,33 +29,56 @@ def pair(kernel, solver, noise=0.05, mean=0.3):
 
 def answers(gp, X, y, y_var, Z):
     posterior = jaxgp.posterior(gp, X, y, y_var=y_var, mask=MASK)
+    value, (by_model, *by_data) = jax.value_and_grad(
+        lambda gp, y, y_var: jaxgp.log_marginal_likelihood(gp, X, y, y_var=y_var, mask=MASK),
+        range(3),
+    )(gp, y, y_var)
     return {
-        "gradient": jax.value_and_grad(
-            lambda gp, y, y_var: jaxgp.log_marginal_likelihood(gp, X, y, y_var=y_var, mask=MASK),
-            range(3),
-        )(gp, y, y_var),
+        "evidence": (value, posterior.log_marginal_likelihood),
+        "gradient": (by_model.kernel, by_model.noise_variance, by_model.mean, by_data),
         "predict": posterior.predict(Z, include_noise=True),
         "covariance": posterior.predict(Z, full_cov=True),
         "components": posterior.components(Z),
+        "slopes": posterior.gradient(Z),
         "loo": [a[MASK] for a in posterior.loo()],
     }
 
 
+def waves(x):
+    return jnp.sin(x * jnp.arange(1, 5) / 2)
+
+
+# With enough points, `Inducing` is exact. So is `Iterative` while n is within its default rank.
 CONTRACT = {
-    "StateSpace": lambda: (
-        k.Matern32(2.0) * k.Cosine(5.0) + k.White(0.01),
-        solvers.StateSpace(),
-        1e-8,
+    "StateSpace": lambda: (k.Matern32(2.0) * k.Cosine(5.0) + k.White(0.01), solvers.StateSpace()),
+    "Inducing": lambda: (k.RBF(2.0) + k.White(0.01) + 0.5, solvers.Inducing(60)),
+    "Iterative": lambda: (k.Matern32(2.0) + k.White(0.01), solvers.Iterative(tolerance=1e-10)),
+    "WeightSpace": lambda: (
+        k.Features(waves, [1, 2, 3, 4])
+        + k.Polynomial(2, 0.001) * k.Cosine(5.0)
+        + k.RandomFeatures(k.RBF(), 16)
+        + k.White(0.01)
+        + 0.5,
+        solvers.WeightSpace(),
     ),
 }
 
 
 @pytest.mark.parametrize("name", CONTRACT)
 def test_contract(name):
-    kernel, solver, tolerance = CONTRACT[name]()
-    ours, dense = pair(kernel, solver, mean=jaxgp.means.Linear(0.01, 0.3))
+    ours, dense = pair(*CONTRACT[name](), mean=jaxgp.means.Linear(0.01, 0.3))
     args = T, np.where(MASK, Y, np.nan), Y_VAR, TEST
-    assert_close(jax.jit(answers)(ours, *args), jax.jit(answers)(dense, *args), tolerance)
+    found, expected = (jax.jit(answers)(gp, *args) for gp in (ours, dense))
+    assert_close(found, expected, 1e-7 if name == "Inducing" else 1e-8)
+
+
+@pytest.mark.parametrize("name", ["Inducing", "Iterative", "WeightSpace"])
+def test_paths_of_an_updated_posterior_have_the_dense_moments(name):
+    kernel, solver = CONTRACT[name]()
+    ours, dense = pair(sum(p for p in kernel.parts if not isinstance(p, k.White)), solver)
+    posterior = jaxgp.posterior(ours, T[:150], Y[:150], capacity=160).update(T[150:], Y[150:])
+    expected = jaxgp.posterior(dense, T, Y).predict(TEST, full_cov=True)
+    assert_moments(posterior.sample_paths(KEY, 1000)(TEST), *expected, slack=0.05)
 
 
 @pytest.mark.parametrize(

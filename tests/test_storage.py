@@ -17,6 +17,7 @@ from helpers import assert_close, problem
 import jaxgp
 from jaxgp import fixed, means, param, solvers
 from jaxgp import kernels as k
+from jaxgp.likelihoods import Poisson, StudentT
 
 X, Y = problem(12)
 FRAME = pd.DataFrame({"day": 2_460_000 + X[:, 0], "depth": X[:, 1]})
@@ -98,6 +99,16 @@ def fields(structure, *names):
         lambda: jaxgp.GP(2 * k.Linear().on([1]) + k.Polynomial(3).on(slice(1, None))),
         lambda: jaxgp.GP(k.SpectralMixture(2) + k.White(), mean=means.Constant(4)),
         lambda: jaxgp.GP(k.SHO() + k.Periodic() * k.Matern32(), solver=solvers.StateSpace()),
+        lambda: jaxgp.GP(
+            k.RBF(), solver=solvers.Inducing(2_460_000 + X), likelihood=Poisson([1, 2])
+        ),
+        lambda: jaxgp.GP(k.Coregion(3) * k.RBF(), solver=solvers.Inducing(fixed(9))),
+        lambda: jaxgp.GP(
+            k.Derivatives(k.RBF()), solver=solvers.Iterative(), likelihood=StudentT(3)
+        ),
+        lambda: jaxgp.GP(
+            k.RandomFeatures(k.RBF()), jaxgp.noise.Interpolated(), solver=solvers.WeightSpace()
+        ),
     ],
 )
 def test_a_model_keeps_its_structure_values_marks_and_dtype(gp, again, dtype):
@@ -112,6 +123,12 @@ def test_a_posterior_keeps_its_data_offsets_names_and_capacity(again, dtype):
     for copy in (again(posterior), pickle.loads(pickle.dumps(posterior))):
         assert_same(copy, posterior)
         assert_same(copy.predict(FRAME[["depth", "day"]]), posterior.predict(FRAME))
+
+
+def test_counts_keep_their_exposures_through_an_update(again):
+    gp = jaxgp.GP(k.RBF(), likelihood=Poisson(1 + Y[:11] ** 2))
+    posterior = jaxgp.posterior(gp, X[:11], np.arange(11)).update(X[11], 4, exposure=3)
+    assert_close(again(posterior).predict(X), posterior.predict(X), 1e-12)
 
 
 def test_a_float32_model_stays_float32_with_x64_on(path):

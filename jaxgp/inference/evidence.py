@@ -17,7 +17,7 @@ from jaxgp.kernels.outputs import count_outputs
 from jaxgp.model import GP
 from jaxgp.solvers import Dense, Solver
 from jaxgp.solvers.kronecker import Kronecker
-from jaxgp.solvers.laplace import MAX_STEPS, Laplace
+from jaxgp.solvers.laplace import Laplace
 from jaxgp.solvers.outputs import Separate, Stacked
 from jaxgp.solvers.problem import Problem
 
@@ -96,7 +96,7 @@ def require_success(gp: GP, result: Array) -> None:
     if isinstance(gp.kernel, Derivatives):
         causes.insert(0, str(too_rough(gp.kernel.kernel)))
     if not gp.is_gaussian:
-        causes.insert(0, f"The search for the mode did not converge in {MAX_STEPS} steps.")
+        causes.insert(0, "The search for the likelihood's mode did not converge.")
     raise ValueError(" Or else: ".join(causes))
 
 

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxgp.linalg.matrices import Symmetric
-from jaxgp.linalg.platforms import even_split, per_platform
+from jaxgp.linalg.platforms import Plan, even_split, per_platform
 from jaxgp.linalg.primitives import inner, matmul
 from jaxgp.linalg.streaming import accumulate, chunks, devices
 
@@ -34,25 +34,25 @@ def product(matrix: Symmetric, B: Array, mesh: Mesh | None) -> Array:
         count = -(-n // side) | 1
         pieces = chunks(B.T, side, "constant", count).swapaxes(1, 2)
 
-        def add_strip(total: Array, strip: Array) -> Array:
-            i = strip % count
-
+        def add_strip(total: Array, i: Array) -> Array:
             @jax.checkpoint
             def add_tile(total: Array, offset: Array) -> tuple[Array, None]:
                 j = (i + offset) % count
                 tile = matrix.off_diagonal(matrix.span(i, side, n), matrix.span(j, side, n))
-                total = total.at[i].add((strip < count) * inner(pieces[j], tile))
-                mirrored = (strip < count) & (offset > 0)
-                return total.at[j].add(mirrored * matmul(pieces[i], tile)), None
+                total = total.at[i].add(inner(pieces[j], tile), mode="drop")
+                return total.at[j].add((offset > 0) * matmul(pieces[i], tile)), None
 
             return lax.scan(add_tile, total, jnp.arange(count // 2 + 1, dtype=jnp.int32))[0]
 
+        # Strips past the end even out the devices' shares, and are all 0.
         strips = jnp.arange(count + -count % shares, dtype=jnp.int32)
         total = accumulate(add_strip, jnp.zeros_like(pieces), strips, mesh)
         return total.swapaxes(0, 1).reshape(len(B), -1)[:, :n]
 
-    sides = lambda plan: even_split(-(-n // shares), math.isqrt(plan.entries))  # noqa: E731
-    return per_platform(run, sides) + B * matrix.pivots(jnp.zeros((), B.dtype))
+    def side(plan: Plan) -> int:
+        return even_split(-(-n // shares), math.isqrt(plan.entries))
+
+    return per_platform(run, side) + B * matrix.pivots(jnp.zeros((), B.dtype))
 
 
 class Solved(NamedTuple):

@@ -1,9 +1,12 @@
 """The seam between models and solvers: the questions that a Gaussian process answers."""
 
 import abc
+import functools
+import os
 from collections.abc import Callable
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -25,12 +28,10 @@ class Solver(Parameterized):
     Attributes:
         is_cubic: Whether a sample of the rows is far cheaper, so that starts are raced on one.
         iterates: Whether a prediction can fail although conditioning did not.
-        resolution: The least change of the evidence that means anything, in nats.
     """
 
     is_cubic: ClassVar[bool] = False
     iterates: ClassVar[bool] = False
-    resolution: ClassVar[float] = 0.0
 
     @abc.abstractmethod
     def condition(self, problem: Problem) -> State:
@@ -62,6 +63,10 @@ class Solver(Parameterized):
         The curvature is a positive semi-definite stand-in for minus the Hessian.
         """
         raise TypeError(f"{type(self).__name__} has no curvature.")
+
+    def least_gain(self, rows: Array) -> Array:
+        """The nats that a step of a fit must promise. The evidence is a sum over the rows."""
+        return 1e-6 * rows
 
     def pilot_rows(self, rows: int) -> int | None:
         """How many rows an exact fit should take, if one is to give a fit with this its start."""
@@ -99,3 +104,22 @@ def require_mesh(mesh: Mesh | None) -> None:
     """Refuses anything but a mesh or None."""
     if mesh is not None and not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must come from jax.make_mesh, but is {mesh!r}.")
+
+
+@functools.cache
+def _memory() -> float:
+    """The bytes that the default device has."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["bytes_limit"]
+    return (
+        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else np.inf
+    )
+
+
+def require_memory(needed: float, what: str, advice: str) -> None:
+    """Refuses a job of that many bytes if the device lacks them."""
+    if needed > 2**30 and needed > _memory():
+        raise ValueError(
+            f"{what} needs {needed / 1e9:,.0f} GB, and the device has {_memory() / 1e9:,.0f} GB. "
+            + advice
+        )

@@ -1,10 +1,7 @@
 """The exact solver: a Cholesky factorisation of the whole covariance matrix."""
 
-import functools
-import os
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,7 +11,7 @@ from jaxgp.linalg.conjugate import product
 from jaxgp.linalg.matrices import Explicit
 from jaxgp.linalg.primitives import cho_solve, inner, lengths, whiten
 from jaxgp.parameters import evolve
-from jaxgp.solvers.base import Pose, Solver
+from jaxgp.solvers.base import Pose, Solver, require_memory
 from jaxgp.solvers.problem import Covariance, Problem
 from jaxgp.solvers.state import Dual, Moments, State, left_out
 
@@ -53,16 +50,6 @@ def _solved(problem: Problem, U: Array, jitter: Array) -> DenseState:
     weights = cho_solve(U, problem.residual.T).T
     evidence = gaussian.from_factor(U, problem.residual, problem.mask)
     return DenseState(evidence, jitter, weights, U)
-
-
-@functools.cache
-def _memory() -> float:
-    """The bytes that the default device has."""
-    if stats := jax.local_devices()[0].memory_stats():
-        return stats["bytes_limit"]
-    return (
-        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else np.inf
-    )
 
 
 class Dense(Solver):
@@ -104,12 +91,9 @@ class Dense(Solver):
         return information.score(describe, free)
 
     def check(self, rows: int, dtype: np.dtype) -> None:
-        needed = 1.6 * rows**2 * dtype.itemsize
-        if needed > 2**30 and needed > _memory():
-            raise ValueError(
-                f"Dense needs {needed / 1e9:,.0f} GB for {rows:,} rows, and the device has "
-                f"{_memory() / 1e9:,.0f} GB, enough for "
-                f"{int(rows * (_memory() / needed) ** 0.5):,}. Use solver=solvers.StateSpace() for "
-                "one column. Otherwise use solvers.Inducing(512), which is quick but approximate, "
-                "or solvers.Iterative()."
-            )
+        require_memory(
+            1.6 * rows**2 * dtype.itemsize,
+            f"Dense on {rows:,} rows",
+            "For one column use solver=solvers.StateSpace(). Otherwise use solvers.Inducing(512), "
+            "which is quick but approximate, or solvers.Iterative().",
+        )

@@ -20,7 +20,7 @@ from jaxgp.linalg.primitives import inner, matmul, whiten
 from jaxgp.linalg.rows import scattered
 from jaxgp.parameters import Mark, Marked, evolve, settle
 from jaxgp.solvers import paths
-from jaxgp.solvers.base import Solver, require_mesh
+from jaxgp.solvers.base import Solver, require_memory, require_mesh
 from jaxgp.solvers.low_rank import Basis, LowRankState, Regression, regress
 from jaxgp.solvers.problem import Problem
 from jaxgp.solvers.state import State
@@ -168,6 +168,15 @@ class Inducing(Solver):
             self.points, mark = settle(Marked(values, given.mark), "points", "points")
             self.count = len(values)
         self.marks = (("origin", Mark(fixed=True)), ("points", mark))
+
+    def check(self, rows: int, dtype: np.dtype) -> None:
+        count = min(self.count, rows) if self.points is None else self.count
+        needed = 12 * count**2 * dtype.itemsize
+        require_memory(needed, f"Inducing on {count:,} points", "Use fewer points.")
+
+    def least_gain(self, rows: Array) -> Array:
+        """Points cross plateaus on their way, so a fit is patient while its steps are cheap."""
+        return super().least_gain(rows) * jnp.minimum(rows / 50_000, 1)
 
     def pilot_rows(self, rows: int) -> int:
         return min(rows, int(np.clip(4 * self.count, 512, 2048)))

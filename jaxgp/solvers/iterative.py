@@ -16,7 +16,7 @@ from jaxgp.linalg.primitives import einsum, inner, matmul, paired
 from jaxgp.linalg.rows import scattered
 from jaxgp.linalg.streaming import devices, map_rows
 from jaxgp.parameters import evolve
-from jaxgp.solvers.base import Pose, Solver, require_mesh
+from jaxgp.solvers.base import Pose, Solver, require_memory, require_mesh
 from jaxgp.solvers.inducing import Sections
 from jaxgp.solvers.low_rank import precision_factor
 from jaxgp.solvers.problem import Covariance, Problem
@@ -144,7 +144,6 @@ class Iterative(Solver):
     """
 
     iterates: ClassVar[bool] = True
-    resolution: ClassVar[float] = 0.1
 
     tolerance: float = eqx.field(static=True, default=1e-5)
     variance_tolerance: float = eqx.field(static=True, default=1e-6)
@@ -166,6 +165,15 @@ class Iterative(Solver):
     def rank_for(self, rows: int) -> int:
         """The preconditioner's rank, at which building it costs some ten iterations."""
         return min(rows, self.rank or int(np.clip(rows // 1536 * 128, 512, 2048)))
+
+    def check(self, rows: int, dtype: np.dtype) -> None:
+        needed = 2 * rows * self.rank_for(rows) * dtype.itemsize / devices(self.mesh)
+        advice = "Give it a lower rank or a mesh, or use solvers.Inducing(512)."
+        require_memory(needed, f"Iterative on {rows:,} rows", advice)
+
+    def least_gain(self, rows: Array) -> Array:
+        """The probes' error moves the optimum by more than this."""
+        return jnp.maximum(super().least_gain(rows), 0.1)
 
     def pilot_rows(self, rows: int) -> int:
         return min(rows, 2048 if rows < 16_384 else 4096)

@@ -9,7 +9,7 @@ from jaxgp.linalg.gram import whitener
 from jaxgp.linalg.primitives import matmul
 from jaxgp.parameters import evolve
 from jaxgp.solvers import paths
-from jaxgp.solvers.base import Solver
+from jaxgp.solvers.base import Solver, require_memory
 from jaxgp.solvers.low_rank import Basis, LowRankState, regress
 from jaxgp.solvers.problem import Problem
 from jaxgp.solvers.state import Moments, State
@@ -61,7 +61,12 @@ class WeightSpace(Solver):
 
     def condition(self, problem: Problem) -> State:
         basis = _Own(problem.kernel)
-        if not jax.eval_shape(basis, problem.X[:1]).size:
+        count = jax.eval_shape(basis, problem.X[:1]).size
+        needed = 6 * count**2 * problem.X.dtype.itemsize
+        require_memory(
+            needed, f"WeightSpace on {count:,} features", "Use fewer, or solvers.Dense()."
+        )
+        if not count:
             raise ValueError(
                 "WeightSpace needs a kernel with at least one feature, not White alone."
             )

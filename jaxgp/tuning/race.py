@@ -100,9 +100,7 @@ class Course(eqx.Module):
     def optimizer(self) -> optax.GradientTransformationExtraArgs:
         """The transformation that each start follows."""
         space, dtype = self.space, self.data.X.dtype
-        # The loss is a sum over rows, and so is what matters of it.
-        rows = self.data.observed().sum(dtype=dtype)
-        tolerance = jnp.maximum(1e-6 * rows, space.template.solver.resolution)
+        tolerance = space.template.solver.least_gain(self.data.observed().sum(dtype=dtype))
         if self.rules.optimizer is None:
             return quasi_newton(
                 space.lower, space.upper, tolerance, space.strides, curved=self.curved
