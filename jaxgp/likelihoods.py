@@ -1,7 +1,6 @@
 """How observations arise from the latent function. Pass one as `GP(kernel, likelihood=...)`."""
 
 import abc
-import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -12,11 +11,8 @@ from jax import Array, lax
 from jax.scipy.stats import norm
 
 from jaxgp.arrays import require
+from jaxgp.linalg.quadrature import log_expectation
 from jaxgp.parameters import Function, Parameterized, fixed, hyperparameter
-
-# Integrals over f are cut at these multiples of each width that matters, with a rule in each piece.
-_CUTS = np.sinh(np.linspace(-4, 4, 21))
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
 
 
 class Likelihood(Parameterized):
@@ -57,24 +53,12 @@ class Likelihood(Parameterized):
         y, mean, variance, noise = (
             a[..., None] for a in jnp.broadcast_arrays(y, mean, variance, noise)
         )
-        eps, peak = jnp.finfo(mean.dtype).eps, self.latent(y) - mean
+        eps = jnp.finfo(mean.dtype).eps
         deviation = jnp.sqrt(variance + eps**2 * (noise + eps))
-        slope = jax.grad(lambda f: self.log_density(y, f, noise).sum())
-        # In units of the deviation: the Gaussian, the likelihood's peak, and their product's.
-        sharp = (
-            jnp.abs(jax.jvp(slope, (mean + peak,), (jnp.ones_like(peak),))[1]) * deviation**2 + eps
+        return log_expectation(
+            lambda z: self.log_density(y, mean + deviation * z, noise),
+            (self.latent(y) - mean) / deviation,
         )
-        peak, cuts = peak / deviation, _CUTS.astype(mean.dtype)
-        places = [cuts + 0 * peak, peak + cuts * lax.rsqrt(sharp)]
-        places.append((sharp * peak + cuts * jnp.sqrt(1 + sharp)) / (1 + sharp))
-        edges = lax.stop_gradient(jnp.sort(jnp.concatenate(places, axis=-1)))[..., None]
-        half = jnp.diff(edges, axis=-2) / 2
-        z = (edges[..., :-1, :] + half * (1 + _NODES.astype(mean.dtype))).reshape(*y.shape[:-1], -1)
-        weights = (half * _WEIGHTS.astype(mean.dtype)).reshape(z.shape)
-        # Nodes too remote to matter could overflow the likelihood, and so spoil a gradient.
-        reach = 30 + 2 * lax.stop_gradient(jnp.abs(peak) * sharp / (1 + sharp))
-        logs = self.log_density(y, mean + deviation * z.clip(-reach, reach), noise) - z**2 / 2
-        return jax.nn.logsumexp(logs, axis=-1, b=weights) - 0.5 * math.log(2 * math.pi)
 
 
 class Gaussian(Likelihood):

@@ -20,7 +20,7 @@ from jaxgp import kernels, solvers
 TILES = collections.defaultdict(set)
 
 
-class Watched(kernels.RBF):
+class Watched(kernels.Matern32):
     """Records which device computes each large tile."""
 
     def cross(self, X, Z):
@@ -36,6 +36,11 @@ class Watched(kernels.RBF):
         return super().cross(X, Z)
 
 
+def condition(gp, X, y):
+    posterior = jaxgp.posterior(gp, X, y)
+    return posterior.log_marginal_likelihood, posterior
+
+
 def compare():
     X, y = problem(1009)  # A prime
     mesh = jax.make_mesh((jax.device_count(),), ("data",))
@@ -45,13 +50,13 @@ def compare():
     ):
         found = []
         for gp in (
-            jaxgp.GP(kernels.RBF([1, 2]), 0.1, solver=solver(None)),
-            jaxgp.GP(Watched([1, 2]), 0.1, solver=solver(mesh)),
+            jaxgp.GP(kernels.Matern32([1, 2]), 1.0, solver=solver(None)),
+            jaxgp.GP(Watched([1, 2]), 1.0, solver=solver(mesh)),
         ):
             TILES.clear()
-            found.append(jax.jit(jax.value_and_grad(jaxgp.log_marginal_likelihood))(gp, X, y))
-            posterior = jaxgp.posterior(gp, X, y)
-            found[-1] = jax.device_get((found[-1], posterior.predict(X[:1])))
+            gradient, posterior = jax.jit(jax.grad(condition, has_aux=True))(gp, X, y)
+            answers = gradient, posterior.log_marginal_likelihood, posterior.predict(X[:1])
+            found.append(jax.device_get(answers))
         jax.effects_barrier()
         assert_close(found[1], found[0], 1e-7)
         assert sorted(TILES) == [list(mesh.devices).index(d) for d in jax.local_devices()]

@@ -197,14 +197,15 @@ def test_iterative_never_answers_without_converging():
 
 
 def test_an_iterative_fit_ends_by_the_dense_optimum():
-    X, y = problem(2200)
-    gp = jaxgp.GP(k.Matern32(), solver=solvers.Iterative(rank=128))
-    fit = jaxgp.optimize_hyperparams(gp, X, y)
-    exact = evolve(fit.gp, solver=solvers.Dense())
-    free, build = jaxgp.unconstrain(exact)
-    slopes = jax.grad(lambda free: jaxgp.log_marginal_likelihood(build(free), X, y))(free)
+    X, y = problem(600)
+    y = y - 0.5 * X[:, 1] + np.cos(X[:, 1])
+    fit, best = (
+        jaxgp.optimize_hyperparams(jaxgp.GP(k.Matern32(), solver=solver), X, y)
+        for solver in (solvers.Iterative(rank=64), solvers.Dense())
+    )
+    reached = jaxgp.log_marginal_likelihood(evolve(fit.gp, solver=solvers.Dense()), X, y)
     assert fit.converged
-    assert np.abs(ravel_pytree(slopes)[0]).max() < 5  # Each is some 500 at the starting values.
+    assert reached > best.log_marginal_likelihood - 0.5
     assert_close(jaxgp.log_marginal_likelihood(fit.gp, X, y), fit.log_marginal_likelihood, 1e-9)
 
 

@@ -147,7 +147,9 @@ def test_predictive_densities_at_any_width(likelihood, logs, ys):
         return terms.max() + np.log(integrate.trapezoid(np.exp(terms - terms.max()), f))
 
     y, mean, deviation = cases.T
-    found = jax.jit(likelihood().log_predictive)(y, mean, deviation**2, 0.03**2 + 0 * y)
+    found = jax.jit(lambda *args: likelihood().log_predictive(*args))(
+        y, mean, deviation**2, 0.03**2 + 0 * y
+    )
     np.testing.assert_allclose(found, [exact(*case) for case in cases], rtol=1e-5, atol=1e-5)
 
 

@@ -23,6 +23,8 @@ Operator = Callable[[Array], Array]
 # log x = ∫ t (1 / (1 + t) - 1 / (x + t)) d(log t), and the trapezoid rule is good to 1e-11 on it.
 _SPACING = 0.75
 _SHIFTS = np.exp(np.arange(-30, 48, _SPACING))
+# How large rounding may leave the true residual, once the recurrence has met its tolerance.
+_ROUNDING = {"float32": 1e-2, "float64": 1e-3}
 
 
 def product(matrix: Symmetric, B: Array, mesh: Mesh | None) -> Array:
@@ -34,7 +36,9 @@ def product(matrix: Symmetric, B: Array, mesh: Mesh | None) -> Array:
         count = -(-n // side) | 1
         pieces = chunks(B.T, side, "constant", count).swapaxes(1, 2)
 
-        def add_strip(total: Array, i: Array) -> Array:
+        def add_strip(total: Array, i: Array, shared: tuple[Symmetric, Array]) -> Array:
+            matrix, pieces = shared
+
             @jax.checkpoint
             def add_tile(total: Array, offset: Array) -> tuple[Array, None]:
                 j = (i + offset) % count
@@ -46,7 +50,7 @@ def product(matrix: Symmetric, B: Array, mesh: Mesh | None) -> Array:
 
         # Strips past the end even out the devices' shares, and are all 0.
         strips = jnp.arange(count + -count % shares, dtype=jnp.int32)
-        total = accumulate(add_strip, jnp.zeros_like(pieces), strips, mesh)
+        total = accumulate(add_strip, pieces, strips, (matrix, pieces), mesh)
         return total.swapaxes(0, 1).reshape(len(B), -1)[:, :n]
 
     def side(plan: Plan) -> int:
@@ -63,12 +67,14 @@ class Solved(NamedTuple):
         residual: The largest √(rᵀP⁻¹r / bᵀx), for r = b - A x. Where P ≤ A, that bounds the
             relative error of x in the norm of A.
         iterations: How many products it took.
+        converged: Whether it met the tolerance, or came as near as rounding lets any solver.
         log_form: Each cᵀ log(P^-½ A P^-½) c, for c = P^-½ b, by Lanczos quadrature.
     """
 
     solution: Array
     residual: Array
     iterations: Array
+    converged: Array
     log_form: Array
 
 
@@ -105,11 +111,13 @@ def conjugate_gradients(
     Z, nothing = precondition(B), jnp.zeros((len(B), len(shifts)), B.dtype)
     norm = _dot(B, Z)
     start = jnp.int32(0), 0 * B, B, Z, norm, (nothing + shifts, nothing + 1, nothing)
-    count, X, *_, lanczos = lax.while_loop(
+    count, X, *_, rz, lanczos = lax.while_loop(
         lambda carry: (carry[0] < steps) & is_open(carry[1], carry[4]).any(), step, start
     )
     # The recurrence drifts from the true residual, in float32 by a lot.
     R = B - multiply(X)
     squared = jnp.where(norm == 0, 0, jnp.abs(_dot(R, precondition(R)) / _dot(B, X)))
     log_mean = _SPACING * jnp.sum(shifts * (1 / (1 + shifts) - lanczos[2]), axis=1)
-    return Solved(X * size, jnp.sqrt(squared.max()), count, (norm * size**2)[:, 0] * log_mean)
+    residual = jnp.sqrt(squared.max())
+    converged = ~is_open(X, rz).any() & (residual <= max(2 * tolerance, _ROUNDING[B.dtype.name]))
+    return Solved(X * size, residual, count, converged, (norm * size**2)[:, 0] * log_mean)

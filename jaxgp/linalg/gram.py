@@ -22,20 +22,23 @@ def whitener(U: Array) -> Array:
     return whiten(U, jnp.eye(len(U), dtype=U.dtype), transpose=True)
 
 
-def _summed(term: Callable, zeros: tuple, X: Any, weighted: Any, mesh: Mesh | None) -> tuple:
-    """The sum of `term(X, weighted)` over chunks of both, where `weighted` is padded with zeros."""
+def _summed(
+    term: Callable, like: tuple, X: Any, weighted: Any, shared: Any, mesh: Mesh | None
+) -> tuple:
+    """The sum of `term(X, weighted, *shared)` over chunks. `weighted` is padded with zeros."""
     shares = devices(mesh)
+
+    def add(total: tuple, item: list, shared: tuple) -> tuple:
+        return jax.tree.map(jnp.add, total, term(*item, *shared))
 
     def run(size: int) -> tuple:
         items = [
             jax.tree.map(partial(chunks, size=size, mode=mode, multiple=shares), rows)
             for rows, mode in ((X, "edge"), (weighted, "constant"))
         ]
-        return accumulate(
-            lambda total, item: jax.tree.map(jnp.add, total, term(*item)), zeros, items, mesh
-        )
+        return accumulate(add, like, items, shared, mesh)
 
-    return by_chunk_size(run, len(jax.tree.leaves(X)[0]), len(zeros[0]), 1024, shares)
+    return by_chunk_size(run, len(jax.tree.leaves(X)[0]), len(like[0]), 1024, shares)
 
 
 @eqx.filter_custom_jvp
@@ -49,12 +52,12 @@ def gram(
     """
     V, h = None if U is None else whitener(U), jax.eval_shape(features, X[:1]).shape[0]
 
-    def term(X: Array, weighted: tuple) -> tuple[Array, Array]:
+    def term(X: Array, weighted: tuple, features: Features, V: Array | None) -> tuple[Array, Array]:
         tile = _times(V, features(X) * weighted[0])
         return inner(tile, tile), matmul(tile, weighted[1])
 
-    zeros = jnp.zeros((h, h), R.dtype), jnp.zeros((h, R.shape[1]), R.dtype)
-    return _summed(term, zeros, X, (weight, R), mesh)
+    like = tuple(jax.ShapeDtypeStruct((h, width), R.dtype) for width in (h, R.shape[1]))
+    return _summed(term, like, X, (weight, R), (features, V), mesh)
 
 
 def _times(V: Array | None, B: Array) -> Array:
@@ -71,15 +74,15 @@ def _gram_jvp(primals: tuple, tangents: tuple, *, mesh: Mesh | None) -> tuple:
         tile = features(X) * weight
         return tile, matmul(tile, R)
 
-    def term(X: tuple, weighted: tuple) -> tuple[Array, Array]:
-        values, changes = zip((features, dfeatures), X, *weighted, strict=True)
+    def term(X: tuple, weighted: tuple, features: tuple, V: Array | None) -> tuple[Array, Array]:
+        values, changes = zip(features, X, *weighted, strict=True)
         (tile, _), (dtile, db) = eqx.filter_jvp(raw, values, changes)
         return inner(dtile, _times(V, tile)), db
 
     # Naming one tangent always keeps the others' absence from leaving the sums without any.
     drows[1] = jnp.zeros_like(rows[1]) if drows[1] is None else drows[1]
     X, *weighted = zip(rows, drows, strict=True)
-    sums = _summed(term, (jnp.zeros_like(G), jnp.zeros_like(b)), X, weighted, mesh)
+    sums = _summed(term, (G, b), X, weighted, ((features, dfeatures), V), mesh)
     half, db = (_times(V, part) for part in sums)
     if V is not None and dU is not None:
         drift = matmul(V, dU.T)

@@ -16,31 +16,36 @@ def devices(mesh: Mesh | None) -> int:
     return 1 if mesh is None else mesh.size
 
 
-def _divided(function: Callable[[Any], Any], mesh: Mesh, *, gathered: bool) -> Callable:
-    """The function, run by each device on its share of the leading axis."""
-    rows = PartitionSpec("rows")
+def _divided(function: Callable[[Any, Any], Any], mesh: Mesh, *, gathered: bool) -> Callable:
+    """`function(items, shared)`, run by each device on its share of the items.
+
+    What all devices share is an argument, since `shard_map` mistypes a sharded value in a closure.
+    """
+    rows, whole = PartitionSpec("rows"), PartitionSpec()
     return jax.shard_map(
         function,
         mesh=Mesh(mesh.devices.ravel(), ("rows",)),
-        in_specs=rows,
-        out_specs=PartitionSpec() if gathered else rows,
+        in_specs=(rows, whole),
+        out_specs=whole if gathered else rows,
         check_vma=False,
     )
 
 
-def accumulate(add: Callable[[Any, Any], Any], zeros: Any, items: Any, mesh: Mesh | None) -> Any:
-    """Sums by `total = add(total, item)`. Each device takes some items, and one all-reduce follows.
+def accumulate(add: Callable, like: Any, items: Any, shared: Any, mesh: Mesh | None) -> Any:
+    """Sums by `total = add(total, item, shared)`, from zeros in the shapes of `like`.
 
-    No item's intermediate values outlive its turn, in a gradient either.
+    Each device takes some of the items, and one all-reduce follows. No item's intermediate values
+    outlive its turn, in a gradient either.
     """
 
-    def local(items: Any) -> Any:
-        step = jax.checkpoint(lambda total, item: (add(total, item), None), prevent_cse=False)
-        return lax.scan(step, zeros, items)[0]
+    def local(items: Any, shared: Any) -> Any:
+        step = jax.checkpoint(
+            lambda total, item: (add(total, item, shared), None), prevent_cse=False
+        )
+        total = lax.scan(step, jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), like), items)[0]
+        return total if mesh is None else lax.psum(total, "rows")
 
-    if mesh is None:
-        return local(items)
-    return _divided(lambda items: lax.psum(local(items), "rows"), mesh, gathered=True)(items)
+    return (local if mesh is None else _divided(local, mesh, gathered=True))(items, shared)
 
 
 def chunks(array: Array, size: int, mode: str = "edge", multiple: int = 1) -> Array:
@@ -62,21 +67,21 @@ def map_rows(
     """Applies a row-wise function to X in chunks, so that memory stays bounded, in `grad` too.
 
     Args:
-        function: From some rows of X to arrays with as many rows.
+        function: From some rows of X to arrays with as many rows. With a mesh, it must be a pytree.
         X: The rows.
         width: How many numbers the function holds for each row.
         least: The fewest rows in a chunk.
         mesh: Devices that each compute and keep a share of the rows, if they divide evenly.
     """
 
-    def local(pieces: Array) -> Any:
-        return lax.map(jax.checkpoint(function, prevent_cse=False), pieces)
+    def local(pieces: Array, function: Callable) -> Any:
+        return lax.map(jax.checkpoint(lambda rows: function(rows), prevent_cse=False), pieces)
 
     def run(size: int) -> Any:
         if size >= len(X):
             return function(X)
         mapped = local if mesh is None else _divided(local, mesh, gathered=False)
-        results = mapped(chunks(X, size, multiple=devices(mesh)))
+        results = mapped(chunks(X, size, multiple=devices(mesh)), function)
         return jax.tree.map(lambda r: r.reshape(-1, *r.shape[2:])[: len(X)], results)
 
     return by_chunk_size(run, len(X), width, least, devices(mesh))

@@ -1,5 +1,6 @@
 """The matrix-free solver: conjugate gradients, and a stochastic log-determinant."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -8,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
+from jax.tree_util import Partial
 
 from jaxgp.linalg import gaussian
 from jaxgp.linalg.conjugate import Solved, conjugate_gradients, product
 from jaxgp.linalg.gram import gram, whitener
-from jaxgp.linalg.primitives import einsum, inner, matmul, paired
+from jaxgp.linalg.primitives import inner, matmul, paired
 from jaxgp.linalg.rows import scattered
 from jaxgp.linalg.streaming import devices, map_rows
 from jaxgp.parameters import evolve
@@ -44,6 +46,11 @@ def _nystrom(matrix: Covariance, rank: int) -> tuple[Sections, Array, Array]:
     noise = jnp.maximum(matrix.noise + matrix.kernel.white(matrix.X), floor)
     U, _ = basis.factor(1e-3 * floor * rank / len(live))
     return basis, U, jnp.where(live, lax.rsqrt(jnp.where(live, noise, 1)), 0)
+
+
+def _whitened(basis: Sections, V: Array, rows: Array) -> Array:
+    """Rows of D^-½ Φ, from rows of X that end in their D^-½."""
+    return inner(basis(rows[:, :-1]).T * rows[:, -1:], V)
 
 
 def _log_det(factor: Array, weight: Array) -> Array:
@@ -109,8 +116,7 @@ class IterativeState(Dual):
 
     solver: "Iterative"
     preconditioner: Preconditioner
-    residual: Array
-    iterations: Array
+    report: dict[str, Array]
 
     def solve(self, problem: Problem, B: Array, tolerance: float | None = None) -> Array:
         return self.solver.solve(_floored(problem)[0], self.preconditioner, B, tolerance)[0]
@@ -122,8 +128,7 @@ class IterativeState(Dual):
         return prior + paired(solved, excess, prior.ndim)
 
     def diagnostics(self) -> dict[str, Array]:
-        converged = self.solver.accepts(self.residual, self.solver.tolerance)
-        return {"converged": converged, "iterations": self.iterations, "residual": self.residual}
+        return self.report
 
 
 class Iterative(Solver):
@@ -178,15 +183,6 @@ class Iterative(Solver):
     def pilot_rows(self, rows: int) -> int:
         return min(rows, 2048 if rows < 16_384 else 4096)
 
-    def accepts(self, residual: Array, tolerance: float) -> Array:
-        """Whether a true residual meets a tolerance, as nearly as its dtype allows."""
-        return residual <= max(1.1 * tolerance, 30 * float(jnp.finfo(residual.dtype).eps) ** 0.5)
-
-    def _iterate(
-        self, multiply: Any, precondition: Preconditioner, B: Array, tolerance: float
-    ) -> Solved:
-        return conjugate_gradients(multiply, precondition, B, tolerance, self.max_iterations)
-
     def solve(
         self, matrix: Covariance, precondition: Preconditioner, B: Array, tolerance: float | None
     ) -> tuple[Array, Solved]:
@@ -194,11 +190,9 @@ class Iterative(Solver):
         tolerance = tolerance or self.tolerance
 
         def run(multiply: Any, B: Array) -> tuple[Array, Solved]:
-            found = self._iterate(multiply, precondition, B, tolerance)
-            found = found._replace(iterations=found.iterations.astype(B.dtype))
-            return jnp.where(
-                self.accepts(found.residual, tolerance), found.solution, jnp.nan
-            ), found
+            found = conjugate_gradients(multiply, precondition, B, tolerance, self.max_iterations)
+            record = jax.tree.map(lambda a: a.astype(B.dtype), found)  # Tangents must be floats.
+            return jnp.where(found.converged, found.solution, jnp.nan), record
 
         return lax.custom_linear_solve(
             lambda B: product(matrix, B, self.mesh), B, run, symmetric=True, has_aux=True
@@ -208,15 +202,9 @@ class Iterative(Solver):
         """P⁻¹ and log |P|, as constants."""
         matrix, n = lax.stop_gradient(matrix), len(matrix.X)
         basis, U, weight = _nystrom(matrix, self.rank_for(n))
-        V = whitener(U)
         rows = jnp.pad(jnp.c_[matrix.X, weight], ((0, -n % devices(self.mesh)), (0, 0)), "edge")
-        features = map_rows(
-            lambda rows: inner(basis(rows[:, :-1]).T * rows[:, -1:], V),
-            rows.at[n:, -1].set(0),
-            len(V),
-            1024,
-            self.mesh,
-        )
+        whiten = Partial(_whitened, basis, whitener(U))
+        features = map_rows(whiten, rows.at[n:, -1].set(0), len(U), 1024, self.mesh)
         factor = precision_factor(matmul(features.T, features))
         return Preconditioner(weight, features, whitener(factor)), _log_det(factor, weight)
 
@@ -237,10 +225,12 @@ class Iterative(Solver):
         value = _with_derivative(
             matrix, R, solved, precondition(probes), lax.stop_gradient(value), solver=self
         )
-        iterations = record.iterations.astype(jnp.int32)
-        return IterativeState(
-            value, jitter, weights, self, precondition, record.residual, iterations
-        )
+        report = {
+            "converged": record.converged > 0,
+            "iterations": record.iterations.astype(jnp.int32),
+            "residual": record.residual,
+        }
+        return IterativeState(value, jitter, weights, self, precondition, report)
 
     def condition(self, problem: Problem) -> State:
         return self._conditioned(problem, self.tolerance)
@@ -271,17 +261,17 @@ class Iterative(Solver):
                 - 2**0.5 * problem.residual.T
             )
 
-        J, matrix = jnp.moveaxis(jax.jacfwd(moved)(free), -1, 0), _floored(pose(free))[0]
-        multiply = lambda B: product(matrix, B, self.mesh)  # noqa: E731
-        solved = self._iterate(
-            multiply, state.preconditioner, J.reshape(-1, J.shape[-1]), 0.1
+        J = jnp.moveaxis(jax.jacfwd(moved)(free), -1, 0)
+        multiply = partial(product, _floored(pose(free))[0], mesh=self.mesh)
+        rough = conjugate_gradients(
+            multiply, state.preconditioner, J.reshape(-1, J.shape[-1]), 0.1, self.max_iterations
         ).solution
-        pulled = multiply(solved).reshape(J.shape)
-        return value, gradient, 0.5 * einsum("ion,jon->ij", solved.reshape(J.shape), pulled)
+        left, right = (rows.reshape(len(J), -1) for rows in (rough, multiply(rough)))
+        return value, gradient, 0.5 * paired(left, right, 2)
 
     def failure(self) -> str:
         return (
-            f"Iterative did not converge in {self.max_iterations} iterations. The noise may be too "
-            "small for the dtype: enable float64, raise `rank` or `max_iterations`, or use another "
+            f"Iterative did not converge in {self.max_iterations} iterations, or rounding kept it "
+            "from the answer. Enable float64, raise `rank` or `max_iterations`, or use another "
             "solver. Also check that the kernel is a valid covariance function."
         )
