@@ -1,5 +1,6 @@
 """What can be checked of GPU and TPU programs by lowering them, with no such device."""
 
+import itertools
 import re
 import subprocess
 import sys
@@ -25,6 +26,12 @@ def models():
         "Dense": (jaxgp.GP(k.Matern52([1, 2]) + k.Cosine()), 2),
         "Dense, rich": (jaxgp.GP(rich, mean=jaxgp.means.Linear()), 2),
         "StateSpace": (jaxgp.GP(k.Matern12() + k.Cosine(), solver=solvers.StateSpace()), 1),
+        "Inducing": (jaxgp.GP(k.RBF(), solver=solvers.Inducing(100)), 2),
+        "WeightSpace": (jaxgp.GP(k.RandomFeatures(k.RBF()), solver=solvers.WeightSpace()), 2),
+        "Iterative": (jaxgp.GP(k.RBF(), solver=solvers.Iterative()), 1),
+        "Kronecker": (jaxgp.GP(k.Coregion(2) * k.RBF()), 1),
+        "Derivatives": (jaxgp.GP(k.Derivatives(k.RBF()), jaxgp.noise.Interpolated()), 1),
+        "Laplace": (jaxgp.GP(k.RBF(), likelihood=jaxgp.likelihoods.StudentT()), 1),
     }
 
 
@@ -40,7 +47,9 @@ def predictions(gp, X, y):
         posterior.components(Z),
         posterior.loo(),
         gp.sample(KEY, Z, 2),
-        acquisition.log_expected_improvement(posterior)(Z),
+        posterior.log_predictive_density(Z, y[:9]),
+        acquisition.log_expected_improvement(posterior)(Z) if y.ndim == 1 else 0 * Z,
+        posterior.gradient(Z) if not isinstance(gp.solver, solvers.StateSpace) else 0 * Z,
     )
     return sum(leaf.sum() for leaf in jax.tree.leaves(results))
 
@@ -61,13 +70,27 @@ OPERATIONS = {
 
 def lowered(operation, name, n):
     gp, d = models()[name]
-    X, y = jax.ShapeDtypeStruct((n, d), np.float32), jax.ShapeDtypeStruct((n,), np.float32)
+    outputs = (2,) if name in ("Kronecker", "Derivatives") else ()
+    X, y = (jax.ShapeDtypeStruct((n, *shape), np.float32) for shape in ((d,), outputs))
     traced = jax.jit(OPERATIONS[operation]).trace(gp, X, y)
     return [traced.lower(lowering_platforms=(p,)).as_text() for p in ("cuda", "tpu")]
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
-@pytest.mark.parametrize("name", ["Dense", "Dense, rich", "StateSpace"])
+SOLVERS = ["Dense", "StateSpace", "Inducing", "WeightSpace", "Iterative"]
+
+
+# A fit's program holds the evidence and its gradient.
+@pytest.mark.parametrize(
+    ("name", "operation"),
+    [
+        *(("Dense", operation) for operation in OPERATIONS),
+        *itertools.product(["Dense, rich", *SOLVERS[1:], "Laplace"], ["predictions", "fit"]),
+        ("Dense, rich", "gradient"),
+        ("Kronecker", "predictions"),
+        ("Kronecker", "gradient"),
+        ("Derivatives", "gradient"),
+    ],
+)
 def test_float32_programs_are_exact_and_stay_on_the_device(name, operation):
     with jax.enable_x64(False):
         texts = lowered(operation, name, 3500)
@@ -79,19 +102,24 @@ def test_float32_programs_are_exact_and_stay_on_the_device(name, operation):
         assert "callback" not in text
 
 
-@pytest.mark.parametrize("name", ["Dense", "StateSpace"])
+@pytest.mark.parametrize("name", [*SOLVERS, "Kronecker", "Laplace"])
 def test_float32_data_stays_float32_when_x64_is_on(name):
     for text in lowered("gradient", name, 3500):
         assert not re.search(r"\d\dx(\d+x)*f64", text)
 
 
-@pytest.mark.parametrize("operation", ["gradient", "proposal", "fit"])
-@pytest.mark.parametrize("name", ["Dense", "StateSpace"])
+@pytest.mark.parametrize(
+    ("name", "operation"),
+    [
+        *itertools.product(SOLVERS, ["gradient"]),
+        *itertools.product(SOLVERS[:2], ["proposal", "fit"]),
+    ],
+)
 def test_programs_do_not_grow_with_n(name, operation, monkeypatch):
-    monkeypatch.setattr(solvers.Dense, "check", lambda *_: None)
+    monkeypatch.setattr(solvers.base, "_memory", lambda: np.inf)
     with jax.enable_x64(False):
         sizes = [
-            [text.count("\n") for text in lowered(operation, name, n)] for n in (20_001, 200_001)
+            [text.count("\n") for text in lowered(operation, name, n)] for n in (30_001, 300_001)
         ]
     assert np.all(np.array(sizes[1]) < 1.1 * np.array(sizes[0]))
 

@@ -118,3 +118,10 @@ PAGES = [
 def test_snippets_run_in_order(page):
     with jax.enable_x64(False):
         exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
+
+
+def test_the_reference_names_everything_public():
+    words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
+    methods = [name for name in vars(jaxgp.Posterior) if not name.startswith("_")]
+    names = {*jaxgp.__all__, *jaxgp.kernels.__all__, *jaxgp.solvers.__all__, *methods}
+    assert names - words <= {"used", "columns"}

@@ -15,7 +15,7 @@ from jaxgp.kernels.base import terms, walk
 from jaxgp.kernels.derivatives import too_rough
 from jaxgp.kernels.outputs import count_outputs
 from jaxgp.model import GP
-from jaxgp.solvers import Dense, Solver
+from jaxgp.solvers import Dense, Solver, StateSpace
 from jaxgp.solvers.kronecker import Kronecker
 from jaxgp.solvers.laplace import Laplace
 from jaxgp.solvers.outputs import Separate, Stacked
@@ -40,6 +40,8 @@ def _for_outputs(gp: GP, data: Data, noise: Array) -> Solver:
             f"The kernel describes {described} outputs, but each row of y has {outputs}. Give y "
             f"the shape (n, {described}), and mask what was not observed."
         )
+    if described and isinstance(gp.solver, StateSpace):
+        raise TypeError("StateSpace cannot use Coregion or Derivatives. Use another solver.")
     if described:
         return Stacked(Kronecker() if _is_kronecker(gp, data) else gp.solver)
     are_alike = gp.is_gaussian and noise.shape[1] == data.observed().shape[1] == 1

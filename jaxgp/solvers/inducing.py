@@ -208,7 +208,7 @@ class Inducing(Solver):
         basis, U, nugget, regression = self._reduced(problem)
         factor, weights, quadratic = regression.solved()
         bound, penalty = _bound(regression, factor, quadratic)
-        # Titsias 2014: K ≤ Q + missed · N bounds the quadratic form, as K ≥ Q does the determinant.
+        # K ≤ Q + missed · N bounds the quadratic form, as K ≥ Q does the determinant.
         least = regression.solved(1 + jnp.maximum(regression.missed, 0))[2]
         gap = jnp.maximum(penalty + 0.5 * (quadratic - least), 0)
         weights = whiten(U, weights, transpose=True).T

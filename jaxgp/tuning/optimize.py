@@ -56,7 +56,9 @@ def _run(course: Course, runners: Runner, bar: tqdm) -> tuple[Runner, bool]:
             if not bar.disable:
                 bar.set_postfix(best=f"{-np.min(runners.search.loss):.2f}", refresh=False)
                 bar.update(budget)
-            budget = int(np.clip(budget * _PAUSE / (time.perf_counter() - began), 1, 4 * budget))
+            if jax.process_count() == 1:  # Hosts must take the same steps, whatever their clocks.
+                pace = _PAUSE / (time.perf_counter() - began)
+                budget = int(np.clip(budget * pace, 1, 4 * budget))
     except KeyboardInterrupt:
         return runners, True
 
