@@ -24,7 +24,7 @@ class Case(NamedTuple):
     dtype: str = "float64"
 
     def data(self, *, dropped: bool = True) -> tuple:
-        """X, y, the test points, and the lengthscales. Every fifth row of "masked" is unobserved."""
+        """X, y, the test points, and the lengthscales. "masked" hides every fifth row."""
         rng, d = np.random.default_rng(1), COLUMNS[self.kernel]
         many = 10_007 if self.n > 1000 and self.solver != "Iterative" else 203
         m = {"point": 1, "covariance": 203, "sample": 203}.get(self.operation, many)

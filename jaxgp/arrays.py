@@ -63,7 +63,7 @@ def _number(item: Any, name: str) -> float:
 
 def as_real(value: Any, name: str) -> AnyArray:
     """A numeric array. Dates become days since 1970 in UTC, and durations become days."""
-    if isinstance(value, jax.core.Tracer):
+    if type(value) is np.ndarray or isinstance(value, jax.core.Tracer):
         array: AnyArray = value
     elif isinstance(value, np.ma.MaskedArray):
         array = np.where(value.mask, np.nan, as_real(value.data, name))
@@ -156,10 +156,13 @@ def require_held(points: np.ndarray, origin: np.ndarray | None, name: str) -> No
 
 def cast_floats(tree: Any, dtype: np.dtype) -> Any:
     """The pytree with its floating leaves in `dtype`."""
-    return jax.tree.map(
-        lambda x: jnp.asarray(x, dtype) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x,
-        tree,
-    )
+
+    def cast(leaf: Any) -> Any:
+        is_done = isinstance(leaf, jax.Array) and leaf.dtype == dtype and not leaf.weak_type
+        is_float = not is_done and jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+        return jnp.asarray(leaf, dtype) if is_float else leaf
+
+    return jax.tree.map(cast, tree)
 
 
 def beside(tree: Any, *inputs: Any) -> Any:

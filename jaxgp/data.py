@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,10 +10,10 @@ from jax import Array
 
 from jaxgp import arrays
 from jaxgp.arrays import AnyArray, beside
-from jaxgp.parameters import evolve
+from jaxgp.modules import Module, evolve
 
 
-class Data(eqx.Module):
+class Data(Module):
     """Checked observations, in the dtype of the computation.
 
     Attributes:

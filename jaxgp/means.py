@@ -9,7 +9,8 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxgp.kernels.base import per_column
-from jaxgp.parameters import Function, Parameterized, evolve, hyperparameter
+from jaxgp.modules import evolve
+from jaxgp.parameters import Function, Parameterized, hyperparameter
 
 
 class Mean(Parameterized):

@@ -16,8 +16,9 @@ from jaxgp.data import Data, observe
 from jaxgp.kernels import Derivatives, Kernel
 from jaxgp.kernels.outputs import count_outputs, stacked
 from jaxgp.likelihoods import Gaussian, Likelihood, Poisson
+from jaxgp.modules import evolve
 from jaxgp.noise import Interpolated
-from jaxgp.parameters import Function, Parameterized, evolve, hyperparameter
+from jaxgp.parameters import Function, Parameterized, hyperparameter
 from jaxgp.solvers import Dense, Solver
 
 

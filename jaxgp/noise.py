@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp.parameters import Function, Parameterized, evolve, hyperparameter
+from jaxgp.modules import evolve
+from jaxgp.parameters import Function, Parameterized, hyperparameter
 
 
 class Interpolated(Parameterized):

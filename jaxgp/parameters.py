@@ -4,7 +4,6 @@ A leaf always holds the natural value. What else is known about it (its role, wh
 fixed, its bounds and its prior) is a static `Mark` on the module that owns it.
 """
 
-import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -16,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxgp.arrays import as_real, default_float, is_traced, require, require_finite
+from jaxgp.modules import Module, evolve
 
 M = TypeVar("M")
 
@@ -145,14 +145,6 @@ def settle(given: Any, role: Role, name: str) -> tuple[Array, Mark]:
     return jnp.asarray(value.astype(dtype)), mark
 
 
-def evolve(module: M, **changes: Any) -> M:
-    """A copy of a module with some fields replaced, without running its constructor."""
-    module = copy.copy(module)
-    for name, value in changes.items():
-        object.__setattr__(module, name, value)
-    return module
-
-
 def show(value: Any) -> str:
     """A short text for a value."""
     if not isinstance(value, Array | np.ndarray) or is_traced(value):
@@ -164,7 +156,7 @@ def show(value: Any) -> str:
     return text.replace("\n", "")
 
 
-class Parameterized(eqx.Module):
+class Parameterized(Module):
     """A module whose `hyperparameter` fields take numbers, arrays, `fixed` and `param`."""
 
     marks: tuple[tuple[str, Mark], ...] = eqx.field(static=True, default=(), kw_only=True)

@@ -17,7 +17,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from jaxgp import GP, Fit, Posterior, arrays, initialize, kernels, optimize_hyperparams, posterior
 from jaxgp.data import bucket
 from jaxgp.likelihoods import Bernoulli
-from jaxgp.parameters import evolve
+from jaxgp.modules import evolve
+from jaxgp.parameters import slots
 from jaxgp.solvers import Solver
 
 
@@ -27,7 +28,8 @@ def _key(random_state: Any) -> Array:
 
 def _padded(rows: np.ndarray) -> np.ndarray:
     """The rows with the last one repeated, so that nearby sizes share a compiled program."""
-    return rows[np.minimum(np.arange(bucket(len(rows))), len(rows) - 1)]
+    size = 1 if len(rows) == 1 else bucket(len(rows))
+    return rows[np.minimum(np.arange(size), len(rows) - 1)]
 
 
 def _numbers(X: Any) -> Any:
@@ -70,6 +72,10 @@ class _Estimator(BaseEstimator):
 
     def _test_points(self, X: Any) -> np.ndarray:
         """Checks X against the recorded features."""
+        is_plain = type(X) is np.ndarray and X.dtype == np.float64 and X.size
+        is_plain = is_plain and X.shape[1:] == (getattr(self, "n_features_in_", None),)
+        if is_plain and not hasattr(self, "feature_names_in_") and np.isfinite(X).all():
+            return X  # scikit-learn's checks would take longer than a small prediction.
         check_is_fitted(self)
         points = check_array(_numbers(X), dtype=np.float64, ensure_all_finite=False, estimator=self)
         validate_data(self, X, reset=False, skip_check_array=True)
@@ -87,7 +93,9 @@ class _Estimator(BaseEstimator):
         names = tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
         if not self.optimize:
             rows = bucket(len(X))
-            gp = initialize(gp, _padded(X), _padded(y), mask=np.arange(rows) < len(X))
+            if any(slot.mark.unset for slot in slots(gp)):
+                more = _padded(X)
+                gp = initialize(gp, more, _padded(y), mask=np.arange(len(more)) < len(X))
             return evolve(posterior(gp, X, y, y_var=y_var, capacity=rows), columns=names)
         fit = optimize_hyperparams(
             gp,
@@ -168,7 +176,6 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
 
     @property
     def posterior_(self) -> Posterior:
-        check_is_fitted(self)
         return _posterior(self.result_)
 
     @jax.enable_x64(True)

@@ -27,7 +27,8 @@ from jaxgp.data import Data
 from jaxgp.inference.evidence import require_room, require_success
 from jaxgp.inference.posterior import Posterior, condition
 from jaxgp.model import GP
-from jaxgp.parameters import Function, Mark, Parameterized, evolve, settle
+from jaxgp.modules import evolve
+from jaxgp.parameters import Function, Mark, Parameterized, settle
 from jaxgp.tuning.fit import Fit
 
 VERSION = 1

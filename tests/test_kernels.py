@@ -12,6 +12,7 @@ from sklearn.gaussian_process import kernels as sk
 
 import jaxgp
 from jaxgp import kernels as k
+from jaxgp.linalg.distances import squared_distances
 
 
 def catalogue():
@@ -199,3 +200,13 @@ def test_kernels_of_different_types_never_share_a_program():
 def test_misuse_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(np.ones((3, 2)))
+
+
+@pytest.mark.parametrize("gap", [1.0, 1e-3], ids=["far apart", "one close pair"])
+def test_distances_in_many_columns_keep_their_digits(gap, dtype):
+    rng = np.random.default_rng(0)
+    X, Z = (50 + rng.normal(size=(2, 20, 40))).astype(dtype)
+    Z[3] = X[7] + gap * rng.normal(size=40)
+    expected = np.linalg.norm(X[:, None].astype(float) - Z, axis=2) ** 2
+    found = squared_distances(X, Z, jnp.ones(40, dtype))
+    np.testing.assert_allclose(found, expected, rtol=32 * np.finfo(dtype).eps)

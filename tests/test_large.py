@@ -14,7 +14,7 @@ from jaxgp import fixed, solvers
 from jaxgp import kernels as k
 from jaxgp.linalg.conjugate import conjugate_gradients, product
 from jaxgp.linalg.matrices import Explicit
-from jaxgp.parameters import evolve
+from jaxgp.modules import evolve
 
 both = jax.jit(jax.value_and_grad(jaxgp.log_marginal_likelihood))
 

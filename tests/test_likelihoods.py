@@ -14,7 +14,7 @@ import jaxgp
 from jaxgp import fixed, likelihoods, solvers
 from jaxgp import kernels as k
 from jaxgp.likelihoods import Bernoulli, Poisson, StudentT
-from jaxgp.parameters import evolve
+from jaxgp.modules import evolve
 from jaxgp.solvers import laplace
 
 RNG = np.random.default_rng(0)

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 import jaxgp
 from jaxgp import kernels as k
 from jaxgp import solvers
-from jaxgp.parameters import evolve
+from jaxgp.modules import evolve
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 (X, y), Z = problem(17), problem(4, seed=1)[0]

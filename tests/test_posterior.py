@@ -232,3 +232,24 @@ def test_the_loo_density_of_a_tiled_matrix_has_a_right_hessian():
         ).sum()
 
     assert_close(*(jax.jit(jax.value_and_grad(jax.grad(f)))(0.05) for f in (ours, plain)), 1e-9)
+
+
+def test_a_bound_method_is_a_pytree_that_does_not_recompile(compilations):
+    (X, y), call = problem(9), jax.jit(lambda predict, Z: predict(Z))
+    first, second = (jaxgp.posterior(model(), X, scale * y) for scale in (1, 2))
+    assert_close(call(first.predict, X), jax.jit(first.predict)(X), 1e-12)
+    expected = second.predict(X)
+    with compilations() as seen:
+        found = call(second.predict, X)
+    assert not seen
+    assert_close(found, expected, 1e-12)
+
+
+def test_each_bare_call_compiles_one_program(compilations):
+    (X, y), gp, key = problem(23), model(), jax.random.key(0)
+    with compilations() as seen:
+        jaxgp.log_marginal_likelihood(gp, X, y)
+        posterior = jaxgp.posterior(gp, X, y)
+        posterior.mean(X), posterior.predict(X), posterior.loo(), posterior.gradient(X)
+        posterior.sample(key, X), posterior.components(X), posterior.update(X[:1], y[:1])
+    assert len(seen) == 9

@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike, Float
 
 from jaxgp.arrays import beside, is_traced
 from jaxgp.data import Data
-from jaxgp.kernels import Derivatives, White
+from jaxgp.kernels import Derivatives
 from jaxgp.kernels.base import terms, walk
 from jaxgp.kernels.derivatives import too_rough
 from jaxgp.kernels.outputs import count_outputs
@@ -25,7 +25,7 @@ from jaxgp.solvers.problem import Problem
 def _is_kronecker(gp: GP, data: Data) -> bool:
     """Whether correlated outputs have the covariance K ⊗ B + I ⊗ diag(noise)."""
     is_one_term = len(terms(gp.kernel)) == 1 and not any(
-        isinstance(part, White | Derivatives) for part in walk(gp.kernel)
+        part.is_white or isinstance(part, Derivatives) for part in walk(gp.kernel)
     )
     is_even = gp.is_gaussian and data.y_var is None and not callable(gp.noise_variance)
     is_whole = data.mask is None or data.mask.shape[1] == 1

@@ -13,7 +13,7 @@ from jaxgp.kernels.outputs import stacked
 from jaxgp.linalg import gaussian
 from jaxgp.linalg.primitives import matmul
 from jaxgp.model import GP, squeezed
-from jaxgp.parameters import evolve
+from jaxgp.modules import evolve
 from jaxgp.solvers import Dense
 from jaxgp.solvers.problem import Covariance
 

@@ -18,6 +18,7 @@ from jaxgp.inference.programs import Conditioned, Prediction
 from jaxgp.kernels.base import terms
 from jaxgp.kernels.derivatives import require_smooth, too_rough
 from jaxgp.model import GP, count
+from jaxgp.modules import pytree_method
 from jaxgp.solvers.state import State
 
 
@@ -115,10 +116,12 @@ class Posterior(Conditioned):
                 )
         return new
 
+    @pytree_method
     def mean(self, X: ArrayLike | None = None) -> Float[Array, " m"]:
         """The posterior mean alone, in O(n) a point. Without X, at the training points."""
         return programs.mean(self, self._locate(X))
 
+    @pytree_method
     def predict(
         self, X: ArrayLike | None = None, *, full_cov: bool = False, include_noise: bool = False
     ) -> Prediction:
@@ -140,6 +143,7 @@ class Posterior(Conditioned):
         flags = bool(full_cov), bool(include_noise)
         return self._checked(programs.predict(self, self._locate(X), *flags))
 
+    @pytree_method
     def predict_observation(
         self, X: ArrayLike | None = None, *, exposure: ArrayLike | None = None
     ) -> Prediction:
@@ -151,6 +155,7 @@ class Posterior(Conditioned):
         exposure = self._exposure(exposure, len(X), required=False)
         return self._checked(programs.observation(self, X, exposure))
 
+    @pytree_method
     def log_predictive_density(
         self,
         X: ArrayLike,
@@ -165,6 +170,7 @@ class Posterior(Conditioned):
             programs.log_predictive(self, self._observe(X, y, y_var, mask, exposure))
         )
 
+    @pytree_method
     def gradient(self, X: ArrayLike | None = None) -> Prediction:
         """The mean and variance of each partial derivative of the latent function, as `(m, d)`.
 
@@ -182,6 +188,7 @@ class Posterior(Conditioned):
         """With `WeightSpace`, the mean `(h,)` and covariance `(h, h)` of the features' weights."""
         return programs.weights(self)
 
+    @pytree_method
     def sample(self, key: Array, X: ArrayLike | None = None, num: int = 1) -> Float[Array, "num m"]:
         """Joint draws of the latent function, in O(m³) with the default solver."""
         return self._checked(programs.sample(self, key, self._locate(X), count(num)))
@@ -194,6 +201,7 @@ class Posterior(Conditioned):
         """
         return Paths(self, key, programs.drawn(self, key, count(num)), count(num))
 
+    @pytree_method
     def components(self, X: ArrayLike | None = None) -> dict[str, Prediction]:
         """The prediction of each term of a sum kernel, and of the prior mean.
 
@@ -216,6 +224,7 @@ class Posterior(Conditioned):
             )
         return Prediction(*map(self._in_use, found))
 
+    @pytree_method
     def update(
         self,
         X: ArrayLike,

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,7 +13,7 @@ from jaxgp.kernels.base import terms
 from jaxgp.kernels.derivatives import along
 from jaxgp.linalg.streaming import map_rows
 from jaxgp.model import GP, squeezed
-from jaxgp.parameters import evolve
+from jaxgp.modules import Module, evolve
 from jaxgp.solvers.problem import Problem
 from jaxgp.solvers.state import Moments, State
 
@@ -26,7 +25,7 @@ class Prediction(NamedTuple):
     variance: Array
 
 
-class Conditioned(eqx.Module):
+class Conditioned(Module):
     """A model, its data, and what its solver made of them."""
 
     gp: GP

@@ -15,7 +15,8 @@ from jaxtyping import ArrayLike, Float
 from jaxgp import arrays
 from jaxgp.linalg.modes import Modes
 from jaxgp.linalg.primitives import matmul
-from jaxgp.parameters import Parameterized, evolve, hyperparameter
+from jaxgp.modules import evolve
+from jaxgp.parameters import Parameterized, hyperparameter
 
 
 class Kernel(Parameterized):
@@ -27,6 +28,8 @@ class Kernel(Parameterized):
 
     # Makes `array * kernel` reach `__rmul__`.
     __array_ufunc__: ClassVar[None] = None
+    # Whether `diagonal` has a part that `cross` lacks, even at a repeated point.
+    is_white: ClassVar[bool] = False
 
     def pair(self, x: Float[Array, " d"], z: Float[Array, " d"]) -> Float[Array, ""]:
         """k(x, z)."""
@@ -46,6 +49,8 @@ class Kernel(Parameterized):
 
     def white(self, X: Float[Array, "n d"]) -> Float[Array, " n"]:
         """The part of each variance that no other observation shares."""
+        if not any(part.is_white for part in walk(self)):
+            return jnp.zeros(len(X), X.dtype)
         own = jax.vmap(lambda x: self.cross(x[None], x[None])[0, 0])(X)
         return jnp.maximum(self.diagonal(X) - own, 0)
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxgp.kernels.base import Kernel, walk
 from jaxgp.kernels.radial import Matern12
-from jaxgp.parameters import evolve
+from jaxgp.modules import evolve
 
 
 def along(function: Callable[[Array], Array], column: Array) -> Callable[[Array], Array]:

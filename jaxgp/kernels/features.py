@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxgp.kernels.base import Kernel, signed_sums
 from jaxgp.linalg.primitives import inner, matmul
+from jaxgp.linalg.streaming import map_rows
 from jaxgp.parameters import Function, hyperparameter
 
 
@@ -27,11 +28,14 @@ class Finite(Kernel):
         return inner(values * variances, self.features(Z)[0])
 
     def diagonal(self, X: Array) -> Array:
-        values, variances = self.features(X)
-        return matmul(values**2, variances)
+        def of_rows(rows: Array) -> Array:
+            values, variances = self.features(rows)
+            return matmul(values**2, variances)
+
+        return map_rows(of_rows, X, 256)
 
     def white(self, X: Array) -> Array:
-        return jnp.zeros_like(X[:, 0])
+        return jnp.zeros(len(X), X.dtype)
 
     def random_features(self, key: Array, X: Array, count: int) -> Array:
         return signed_sums(key, *self.features(X), count)

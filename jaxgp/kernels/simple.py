@@ -1,5 +1,7 @@
 """White noise and the dot-product kernels."""
 
+from typing import ClassVar
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -7,8 +9,9 @@ from jax import Array
 
 from jaxgp.kernels.base import Kernel, Stationary, multiplied, per_column, scalar, signed_sums
 from jaxgp.linalg.modes import Modes
-from jaxgp.linalg.primitives import inner
-from jaxgp.parameters import evolve, hyperparameter
+from jaxgp.linalg.primitives import inner, matmul
+from jaxgp.modules import evolve
+from jaxgp.parameters import hyperparameter
 
 
 class White(Stationary):
@@ -16,6 +19,8 @@ class White(Stationary):
 
     Repeated rows get a value each, as they do from the noise.
     """
+
+    is_white: ClassVar[bool] = True
 
     variance: Array = hyperparameter("noise")
 
@@ -46,9 +51,12 @@ class DotProduct(Kernel):
         return product
 
     def cross(self, X: Array, Z: Array) -> Array:
-        center = per_column(self.center, X, "center")
-        variance = per_column(self.variance, X, "variance")
-        return self.profile(inner((X - center) * variance, Z - center))
+        offsets, variances = DotProduct.features(self, X)
+        return self.profile(inner(offsets * variances, DotProduct.features(self, Z)[0]))
+
+    def diagonal(self, X: Array) -> Array:
+        offsets, variances = DotProduct.features(self, X)
+        return self.profile(matmul(offsets**2, variances))
 
     def features(self, X: Array) -> tuple[Array, Array]:
         return X - per_column(self.center, X, "center"), per_column(self.variance, X, "variance")

@@ -33,8 +33,19 @@ def _expanded(X: Array, Z: Array, rate: Array) -> Array:
 
 @eqx.filter_custom_jvp
 def _distances(X: Array, Z: Array, rate: Array) -> Array:
-    # Unrolled whole, the sum would be fused into the kernel's profile and not be vectorised.
-    return _direct(X, Z, rate, unroll=min(X.shape[1] // 2, 8))
+    def direct() -> Array:
+        # Unrolled whole, the sum would be fused into the kernel's profile and not be vectorised.
+        return _direct(X, Z, rate, unroll=min(X.shape[1] // 2, 8))
+
+    if X.shape[1] < 32 or len(X) < 16:
+        return direct()
+    # In many columns points are seldom close, and a product is far quicker. It is used only if
+    # no distance cancels to under a sixteenth of its terms, which costs four bits at most.
+    centre = jnp.mean(Z, axis=0)
+    A, B = (X - centre) * rate, (Z - centre) * rate
+    terms = jnp.sum(A**2, axis=1)[:, None] + jnp.sum(B**2, axis=1)
+    quick = terms - 2 * inner(A, B)
+    return lax.cond(jnp.min(16 * quick - terms) > 0, lambda: quick, direct)
 
 
 @_distances.def_jvp

@@ -131,9 +131,9 @@ def normalise(quadratic: Array, log_det: Array, R: Array, live: Array | None) ->
     return -0.5 * (quadratic + R.shape[1] * (log_det + n * LOG_2PI))
 
 
-def from_factor(U: Array, R: Array, live: Array | None) -> Array:
-    """Σ log N(r; 0, UᵀU) over the columns of R."""
-    return normalise(jnp.sum(whiten(U, R.T) ** 2), 2 * jnp.sum(jnp.log(jnp.diagonal(U))), R, live)
+def log_determinant(U: Array) -> Array:
+    """log |UᵀU|."""
+    return 2 * jnp.sum(jnp.log(jnp.diagonal(U)))
 
 
 def _value(args: tuple[Symmetric, Array]) -> Array:
@@ -145,7 +145,8 @@ def _value(args: tuple[Symmetric, Array]) -> Array:
 
 
 def _reference(args: tuple[Symmetric, Array]) -> Array:
-    return from_factor(cholesky(args[0])[0], args[1], args[0].live())
+    (matrix, R), U = args, cholesky(args[0])[0]
+    return normalise(jnp.sum(whiten(U, R.T) ** 2), log_determinant(U), R, matrix.live())
 
 
 def _swept_gradient(matrix: Symmetric, R: Array, cut: Tiling) -> tuple[Array, tuple]:

@@ -24,7 +24,7 @@ def inner(A: Array, B: Array) -> Array:
 
 def lengths(A: Array, axes: int) -> Array:
     """A Aᵀ if `axes` is 2, and its diagonal, the rows' squared lengths, if it is 1."""
-    return inner(A, A) if axes == 2 else jnp.sum(A**2, axis=1)
+    return inner(A, A) if axes == 2 else matmul(A**2, jnp.ones(A.shape[1], A.dtype))
 
 
 def paired(A: Array, B: Array, axes: int) -> Array:

@@ -92,7 +92,7 @@ def _log_det(roots: Array, diagonal: Array) -> Array:
 def _sweep_whole(matrix: Symmetric, R: Array, level: Array, invert: bool) -> Swept:
     """The sweep of a matrix that is a single tile."""
     A, diagonal = matrix.dense(level), matrix.pivots(level)
-    tile = L = native_cholesky(A)
+    tile = L = native_cholesky(A.T)  # Transposed, it is already in LAPACK's order.
     if invert:
         V = invert_by_solving(L.T)
         whitened = matmul(R.T, V)

@@ -10,7 +10,7 @@ from jaxgp.linalg import gaussian, information
 from jaxgp.linalg.conjugate import product
 from jaxgp.linalg.matrices import Explicit
 from jaxgp.linalg.primitives import cho_solve, inner, lengths, whiten
-from jaxgp.parameters import evolve
+from jaxgp.modules import evolve
 from jaxgp.solvers.base import Pose, Solver, require_memory
 from jaxgp.solvers.problem import Covariance, Problem
 from jaxgp.solvers.state import Dual, Moments, State, left_out
@@ -48,7 +48,8 @@ class DenseState(Dual):
 
 def _solved(problem: Problem, U: Array, jitter: Array) -> DenseState:
     weights = cho_solve(U, problem.residual.T).T
-    evidence = gaussian.from_factor(U, problem.residual, problem.mask)
+    quadratic, log_det = jnp.sum(problem.residual * weights), gaussian.log_determinant(U)
+    evidence = gaussian.normalise(quadratic, log_det, problem.residual, problem.mask)
     return DenseState(evidence, jitter, weights, U)
 
 

@@ -18,7 +18,8 @@ from jaxgp.linalg import gaussian
 from jaxgp.linalg.matrices import Explicit
 from jaxgp.linalg.primitives import inner, matmul, whiten
 from jaxgp.linalg.rows import scattered
-from jaxgp.parameters import Mark, Marked, evolve, settle
+from jaxgp.modules import evolve
+from jaxgp.parameters import Mark, Marked, settle
 from jaxgp.solvers import paths
 from jaxgp.solvers.base import Solver, require_memory, require_mesh
 from jaxgp.solvers.low_rank import Basis, LowRankState, Regression, regress

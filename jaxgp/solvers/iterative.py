@@ -17,7 +17,7 @@ from jaxgp.linalg.gram import gram, whitener
 from jaxgp.linalg.primitives import inner, matmul, paired
 from jaxgp.linalg.rows import scattered
 from jaxgp.linalg.streaming import devices, map_rows
-from jaxgp.parameters import evolve
+from jaxgp.modules import evolve
 from jaxgp.solvers.base import Pose, Solver, require_memory, require_mesh
 from jaxgp.solvers.inducing import Sections
 from jaxgp.solvers.low_rank import precision_factor
@@ -56,7 +56,7 @@ def _whitened(basis: Sections, V: Array, rows: Array) -> Array:
 def _log_det(factor: Array, weight: Array) -> Array:
     """log |P|."""
     logs = jnp.log(jnp.where(weight > 0, weight, 1))
-    return 2 * (jnp.sum(jnp.log(jnp.diagonal(factor))) - jnp.sum(logs))
+    return gaussian.log_determinant(factor) - 2 * jnp.sum(logs)
 
 
 class Preconditioner(eqx.Module):

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxgp.likelihoods import Likelihood
 from jaxgp.linalg.gaussian import LOG_2PI
-from jaxgp.parameters import evolve
+from jaxgp.modules import evolve
 from jaxgp.solvers.base import Solver
 from jaxgp.solvers.problem import Problem
 from jaxgp.solvers.state import Moments, Relay, State

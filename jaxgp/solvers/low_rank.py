@@ -44,7 +44,7 @@ def effective_noise(problem: Problem) -> tuple[Array, Array, Array]:
     The algebra divides by the noise, so one that is nothing gets a little.
     """
     kernel, eps = problem.kernel, jnp.finfo(problem.X.dtype).eps
-    variance, white = map_rows(lambda X: (kernel.diagonal(X), kernel.white(X)), problem.X, 64)
+    variance, white = kernel.diagonal(problem.X), kernel.white(problem.X)
     scale = problem.masked(variance).sum() / problem.live.sum(dtype=variance.dtype).clip(1)
     noise = problem.noise + white
     jitter = problem.masked(jnp.where(noise <= eps**2 * scale, eps**0.6 * scale, 0))
@@ -123,7 +123,7 @@ class Regression(NamedTuple):
 
     def evidence(self, factor: Array, quadratic: Array) -> Array:
         """log N(r; 0, ΦΦᵀ + N), from `solved`."""
-        log_det = 2 * jnp.sum(jnp.log(jnp.diagonal(factor)))
+        log_det = gaussian.log_determinant(factor)
         return self.constant - 0.5 * (quadratic + self.b.shape[1] * log_det)
 
 

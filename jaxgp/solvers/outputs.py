@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgp.kernels.outputs import stack_rows, stacked
-from jaxgp.parameters import evolve
+from jaxgp.modules import evolve
 from jaxgp.solvers.base import Pose, Solver
 from jaxgp.solvers.problem import Problem
 from jaxgp.solvers.state import Moments, Relay, State

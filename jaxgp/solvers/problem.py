@@ -1,14 +1,14 @@
 """What a solver is handed."""
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
 from jaxgp.kernels.base import Kernel, Mapped, terms
 from jaxgp.linalg.matrices import Index, Symmetric
+from jaxgp.modules import Module
 
 
-class Problem(eqx.Module):
+class Problem(Module):
     """Zero-mean regression with Gaussian noise: each column of `residual` is N(0, K + diag(noise)).
 
     Attributes:

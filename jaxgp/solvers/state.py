@@ -4,7 +4,6 @@ import abc
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,7 +11,7 @@ from jaxgp.kernels.derivatives import along, slope_variance
 from jaxgp.linalg.gaussian import draw
 from jaxgp.linalg.primitives import matmul, paired
 from jaxgp.linalg.streaming import map_rows
-from jaxgp.parameters import evolve
+from jaxgp.modules import Module, evolve
 from jaxgp.solvers import paths
 from jaxgp.solvers.problem import Problem
 
@@ -24,7 +23,7 @@ def left_out(residual: Array, weights: Array, precision: Array) -> Moments:
     return residual - weights / precision[:, None], 1 / precision
 
 
-class State(eqx.Module):
+class State(Module):
     """A conditioned problem. Each method takes that problem again.
 
     Attributes:

@@ -12,7 +12,8 @@ from jaxgp.kernels.base import Kernel, terms
 from jaxgp.linalg import kalman
 from jaxgp.linalg.modes import Modes, merge
 from jaxgp.linalg.primitives import matmul, paired
-from jaxgp.parameters import evolve, slots
+from jaxgp.modules import evolve
+from jaxgp.parameters import slots
 from jaxgp.solvers import paths
 from jaxgp.solvers.base import Solver
 from jaxgp.solvers.problem import Problem
@@ -79,14 +80,19 @@ def _series(problem: Problem, X: Array | None = None) -> tuple[kalman.Series, Ar
     """The rows in time order, with any test points merged in as unobserved rows, and that order."""
     times, live = _times(problem.X), problem.live
     rows = [problem.residual, jnp.maximum(_noise(problem), _floor(problem)), live]
-    if X is not None:
-        times = jnp.concatenate([times, X[:, 0]])
-        rows = [jnp.concatenate([a, jnp.zeros((len(X), *a.shape[1:]), a.dtype)]) for a in rows]
-    elif problem.mask is not None:
+    if problem.mask is not None:
         # A masked row may be at any time. Putting it at the last before it keeps the order.
-        still = lax.stop_gradient(times)
-        times = jnp.where(live, times, lax.cummax(still))
+        times = jnp.where(live, times, lax.cummax(lax.stop_gradient(times)))
     order, times, *rows = _sorted(times, *rows)
+    if X is not None:
+        # Two sorted lists merge far faster than one sorts.
+        n, (later, points) = len(times), _sorted(X[:, 0])
+        places = jnp.searchsorted(times, points) + jnp.arange(len(points))
+        is_point = jnp.zeros(n + len(points), bool).at[places].set(True, mode="drop")
+        before = jnp.cumsum(is_point, dtype=jnp.int32)
+        source = jnp.where(is_point, n + before - 1, jnp.arange(len(before)) - before)
+        order, times = jnp.append(order, n + later)[source], jnp.append(times, points)[source]
+        rows = [array.at[source].get(mode="fill", fill_value=0) for array in rows]
     return kalman.Series(_lags(times), *rows), order
 
 

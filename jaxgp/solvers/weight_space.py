@@ -7,7 +7,7 @@ from jax import Array
 from jaxgp.kernels.base import terms
 from jaxgp.linalg.gram import whitener
 from jaxgp.linalg.primitives import matmul
-from jaxgp.parameters import evolve
+from jaxgp.modules import evolve
 from jaxgp.solvers import paths
 from jaxgp.solvers.base import Solver, require_memory
 from jaxgp.solvers.low_rank import Basis, LowRankState, regress

@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar
 
-import equinox as eqx
 import numpy as np
 from jax import Array
 
@@ -11,6 +10,7 @@ from jaxgp.inference.posterior import Posterior
 from jaxgp.kernels import Coregion, Derivatives, Features, Kernel, RandomFeatures
 from jaxgp.kernels.base import Combination, On
 from jaxgp.model import GP
+from jaxgp.modules import Module
 from jaxgp.parameters import show, slots
 from jaxgp.tuning.optimizers import CONVERGED, STATUSES
 
@@ -28,7 +28,7 @@ _DIAGNOSTICS = {
 }
 
 
-class Fit(eqx.Module):
+class Fit(Module):
     """What `optimize_hyperparams` found. `print` it for a summary.
 
     Attributes:

@@ -13,7 +13,8 @@ from jaxgp.arrays import cast_floats
 from jaxgp.data import Data
 from jaxgp.linalg.rows import scattered
 from jaxgp.model import GP
-from jaxgp.parameters import Slot, evolve, slots
+from jaxgp.modules import evolve
+from jaxgp.parameters import Slot, slots
 from jaxgp.tuning.race import Course, Rules, Runner
 from jaxgp.tuning.space import Space
 from jaxgp.tuning.starts import GUESSES, Guess, Typical, fill, place, typical_values

@@ -21,7 +21,8 @@ from jaxgp.data import Data, bucket
 from jaxgp.inference.evidence import log_marginal_likelihood, prepare, require_success
 from jaxgp.inference.posterior import condition
 from jaxgp.model import GP
-from jaxgp.parameters import evolve, slots
+from jaxgp.modules import evolve
+from jaxgp.parameters import slots
 from jaxgp.solvers import Dense
 from jaxgp.tuning import heats
 from jaxgp.tuning.fit import Fit

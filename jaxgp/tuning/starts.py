@@ -22,8 +22,9 @@ from jaxgp.kernels.oscillating import SHO
 from jaxgp.kernels.outputs import count_outputs, stacked
 from jaxgp.linalg.rows import moments
 from jaxgp.model import GP
+from jaxgp.modules import evolve
 from jaxgp.noise import Interpolated
-from jaxgp.parameters import Function, Mark, Parameterized, all_set, evolve, slots
+from jaxgp.parameters import Function, Mark, Parameterized, all_set, slots
 from jaxgp.solvers import Inducing, Solver
 from jaxgp.tuning.periodogram import PEAKS, strongest_periods
 
