@@ -166,9 +166,8 @@ class Posterior(Conditioned):
         exposure: ArrayLike | None = None,
     ) -> Float[Array, " m"]:
         """log p(y | data) for each new observation on its own, and 0 where `mask` is false."""
-        return self._checked(
-            programs.log_predictive(self, self._observe(X, y, y_var, mask, exposure))
-        )
+        new = self._observe(X, y, y_var, mask, exposure)
+        return self._checked(programs.log_predictive(self, new))
 
     @pytree_method
     def gradient(self, X: ArrayLike | None = None) -> Prediction:
@@ -219,9 +218,8 @@ class Posterior(Conditioned):
         """
         found = programs.loo(self)
         if self.gp.solver.iterates:
-            self._checked(
-                jnp.where(self.data.observed(), found.variance.reshape(self.data.y.shape), 0)
-            )
+            variance = found.variance.reshape(self.data.y.shape)
+            self._checked(jnp.where(self.data.observed(), variance, 0))
         return Prediction(*map(self._in_use, found))
 
     @pytree_method
@@ -234,7 +232,7 @@ class Posterior(Conditioned):
         mask: ArrayLike | None = None,
         exposure: ArrayLike | None = None,
     ) -> "Posterior":
-        """The posterior with more rows and the same hyperparameters, in O(n²) a row.
+        """The posterior with more rows and the same hyperparameters: by default, in O(n²) a row.
 
         Shapes stay the same within `capacity`, so this works inside `lax.scan`. Past it, a bare
         call enlarges the posterior, and a traced one sets `overflowed`. One row may be given as a

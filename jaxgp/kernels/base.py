@@ -13,8 +13,8 @@ from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxgp import arrays
+from jaxgp.kernels.expansions import cosine, multiplied
 from jaxgp.linalg.modes import Modes
-from jaxgp.linalg.primitives import matmul
 from jaxgp.modules import evolve
 from jaxgp.parameters import Parameterized, hyperparameter
 
@@ -172,21 +172,6 @@ def scalar(value: Array, name: str) -> Array:
     return value.reshape(())
 
 
-def signed_sums(key: Array, values: Array, variances: Array, count: int) -> Array:
-    """Random features from a kernel's `features`."""
-    signs = jax.random.rademacher(key, (len(variances), count), values.dtype)
-    return matmul(values * jnp.sqrt(variances), signs)
-
-
-def _cosine(angle: Array) -> Array:
-    """cos as a polynomial, good to rounding. XLA's own is not vectorised in float64 on a CPU."""
-    half = angle / 2 - jnp.pi * jnp.round(angle / (2 * jnp.pi))
-    sine = jnp.ones_like(half)
-    for k in range(20, 0, -2):
-        sine = 1 - sine * half**2 * (1 / (k * (k + 1)))
-    return 1 - 2 * (sine * half) ** 2
-
-
 class Stationary(Kernel):
     """A kernel that depends on x - z alone, and is `variance` at 0."""
 
@@ -210,7 +195,7 @@ class Stationary(Kernel):
     def wave(self, key: Array, angle: Array, weight: Array | float = 1.0) -> Array:
         """Random features from the angles ω · x and the importance weight of each frequency."""
         phase = jax.random.uniform(key, angle.shape[1:], angle.dtype, 0, 2 * jnp.pi)
-        return self.deviation * jnp.sqrt(2 * weight / jnp.mean(weight)) * _cosine(angle + phase)
+        return self.deviation * jnp.sqrt(2 * weight / jnp.mean(weight)) * cosine(angle + phase)
 
     @property
     def shiftable(self) -> bool:
@@ -294,12 +279,6 @@ class Product(Combination):
 
     def __repr__(self) -> str:
         return " * ".join(f"({p!r})" if isinstance(p, Sum) else repr(p) for p in self.parts)
-
-
-def multiplied(factors: list[tuple[Array, Array]]) -> tuple[Array, Array]:
-    """The features of a product: every product of one feature from each factor."""
-    values, variances = zip(*factors, strict=True)
-    return functools.reduce(jax.vmap(jnp.kron), values), functools.reduce(jnp.kron, variances)
 
 
 def _operands(kind: type[Combination], *operands: Any) -> tuple[Kernel, ...]:

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp.kernels.base import Kernel, signed_sums
+from jaxgp.kernels.base import Kernel
+from jaxgp.kernels.expansions import signed_sums
 from jaxgp.linalg.primitives import inner, matmul
 from jaxgp.linalg.streaming import map_rows
 from jaxgp.parameters import Function, hyperparameter

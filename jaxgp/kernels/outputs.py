@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array
 
 from jaxgp.arrays import cast_floats
-from jaxgp.kernels.base import Constant, Kernel, Product, Sum, multiplied, signed_sums, terms, walk
+from jaxgp.kernels.base import Constant, Kernel, Product, Sum, terms, walk
 from jaxgp.kernels.derivatives import Derivatives, Slopes
+from jaxgp.kernels.expansions import multiplied, signed_sums
 from jaxgp.linalg.primitives import inner
 from jaxgp.parameters import fixed, hyperparameter
 

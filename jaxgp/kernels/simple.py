@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgp.kernels.base import Kernel, Stationary, multiplied, per_column, scalar, signed_sums
+from jaxgp.kernels.base import Kernel, Stationary, per_column, scalar
+from jaxgp.kernels.expansions import multiplied, signed_sums
 from jaxgp.linalg.modes import Modes
 from jaxgp.linalg.primitives import inner, matmul
 from jaxgp.modules import evolve

@@ -115,9 +115,10 @@ class Laplace(Solver):
         residual = jnp.where(live, f + g * noise, 0)
         return evolve(problem, residual=residual, noise=noise.reshape(problem.noise.shape))
 
-    def _search(self, problem: Problem, start: _Point) -> tuple[_Point, Array]:
+    def _search(self, problem: Problem) -> tuple[_Point, Array]:
         """The mode by damped Newton steps, and how many: negated if they did not converge."""
-        eps = jnp.finfo(start.f.dtype).eps
+        dtype, start = self.y.dtype, _Point(jnp.zeros_like(self.y), jnp.zeros_like(self.y))
+        eps = jnp.finfo(dtype).eps
         # Exact Newton steps square the error, so the one after this is at rounding level.
         tolerance = eps ** (0.5 if self.likelihood.is_concave else 0.8)
         rounding = eps**0.5 * problem.live.sum()
@@ -141,17 +142,13 @@ class Laplace(Solver):
 
             length = lax.while_loop(is_too_long, lambda length: length / 2, jnp.ones_like(promise))
             promise = jnp.abs(promise)
-            return (
-                count + 1,
-                at(length),
-                promise,
-                (promise < tolerance) | (last <= promise) & (promise < rounding),
-            )
+            is_noise = (last <= promise) & (promise < rounding)
+            return count + 1, at(length), promise, (promise < tolerance) | is_noise
 
         count, point, promise, settled = lax.while_loop(
             lambda carry: ~carry[3] & (carry[0] < MAX_STEPS) & ~jnp.isnan(carry[2]),
             step,
-            (jnp.zeros((), start.f.dtype), start, jnp.full((), jnp.inf, start.f.dtype), False),
+            (jnp.zeros((), dtype), start, jnp.full((), jnp.inf, dtype), False),
         )
         return point, jnp.where(settled, count, -count)
 
@@ -159,21 +156,17 @@ class Laplace(Solver):
         """`_search`, differentiated implicitly, as a fixed point of Newton's step."""
 
         def change(point: _Point) -> _Point:
-            return jax.tree.map(
-                jnp.subtract, point, _Point(*self.inner.fitted(self._sites(problem, point.f)))
-            )
+            stepped = _Point(*self.inner.fitted(self._sites(problem, point.f)))
+            return jax.tree.map(jnp.subtract, point, stepped)
 
         def invert(linear: Callable, target: _Point) -> _Point:
-            if (
-                self.likelihood.is_concave
-            ):  # At the mode, an exact step does not depend on its start.
+            # At the mode, an exact Newton step does not depend on where it starts.
+            if self.likelihood.is_concave:
                 return target
             return lax.custom_linear_solve(linear, target, _repeat, _repeat)
 
-        zeros = jnp.zeros_like(self.y)
-        frozen, still = lax.stop_gradient((self, problem))
-        found = frozen._search(still, _Point(zeros, zeros))
-        return lax.custom_root(change, found[0], lambda _, point: point, invert), found[1]
+        mode, steps = Laplace._search(*lax.stop_gradient((self, problem)))
+        return lax.custom_root(change, mode, lambda _, point: point, invert), steps
 
     def _evidence(self, problem: Problem, mode: _Point, steps: Array) -> tuple[Array, Problem]:
         sites = self._sites(problem, mode.f)

@@ -16,8 +16,9 @@ from jaxgp.model import GP
 from jaxgp.modules import evolve
 from jaxgp.parameters import Slot, slots
 from jaxgp.tuning.race import Course, Rules, Runner
+from jaxgp.tuning.scales import GUESSES, Guess, Typical
 from jaxgp.tuning.space import Space
-from jaxgp.tuning.starts import GUESSES, Guess, Typical, fill, place, typical_values
+from jaxgp.tuning.starts import fill, place, typical_values
 
 # A sample of this many rows is trusted to tell which columns matter.
 _TRUSTED = 2048

@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxgp.model import GP
 from jaxgp.parameters import Mark, Slot, slots
-from jaxgp.tuning.starts import Typical
+from jaxgp.tuning.scales import Typical
 
 # How far below and above its typical value a positive hyperparameter may go, as powers of ten.
 _RANGES = {
