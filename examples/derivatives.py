@@ -1,4 +1,4 @@
-"""Twelve points say far more of a surface if its gradient is known at them too."""
+"""Twenty points say far more of a surface if its gradient is known at them too."""
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ def surface(x):
 
 
 rng = np.random.default_rng(0)
-X, X_new = rng.uniform(-1, 1, (12, 2)), rng.uniform(-0.8, 0.8, (200, 2))
+X, X_new = rng.uniform(-1, 1, (20, 2)), rng.uniform(-0.8, 0.8, (200, 2))
 (values, slopes), (true_values, true_slopes) = surface(X), surface(X_new)
 
 kernel = kernels.RBF(lengthscale=0.7)

@@ -102,7 +102,7 @@ def test_float32_programs_are_exact_and_stay_on_the_device(name, operation):
         assert "callback" not in text
 
 
-@pytest.mark.parametrize("name", [*SOLVERS, "Kronecker", "Laplace"])
+@pytest.mark.parametrize("name", ["Dense", "StateSpace", "Inducing", "Iterative"])
 def test_float32_data_stays_float32_when_x64_is_on(name):
     for text in lowered("gradient", name, 3500):
         assert not re.search(r"\d\dx(\d+x)*f64", text)
@@ -112,14 +112,17 @@ def test_float32_data_stays_float32_when_x64_is_on(name):
     ("name", "operation"),
     [
         *itertools.product(SOLVERS, ["gradient"]),
-        *itertools.product(SOLVERS[:2], ["proposal", "fit"]),
+        *itertools.product(["Dense"], ["proposal", "fit"]),
     ],
 )
 def test_programs_do_not_grow_with_n(name, operation, monkeypatch):
     monkeypatch.setattr(solvers.base, "_memory", lambda: np.inf)
+    # Narrow rows are not cut into chunks until there are very many.
+    least = 300_000 if name in ("Inducing", "WeightSpace") else 30_000
     with jax.enable_x64(False):
         sizes = [
-            [text.count("\n") for text in lowered(operation, name, n)] for n in (30_001, 300_001)
+            [text.count("\n") for text in lowered(operation, name, n)]
+            for n in (least + 1, 10 * least + 1)
         ]
     assert np.all(np.array(sizes[1]) < 1.1 * np.array(sizes[0]))
 

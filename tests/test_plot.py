@@ -23,6 +23,7 @@ NAME = r"cost in $\nonsense{$"
 @pytest.fixture(autouse=True)
 def no_windows():
     plt.switch_backend("agg")
+    plt.close("all")
     yield
     plt.close("all")
 

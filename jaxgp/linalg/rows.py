@@ -8,15 +8,15 @@ from jax import Array
 def moments(values: Array, live: Array) -> tuple[Array, Array]:
     """The mean and deviation of each column. The deviation of a constant one is exactly 0."""
     live = jnp.broadcast_to(live, values.shape)
-    first = jnp.take_along_axis(values, jnp.argmax(live, axis=0)[None], axis=0)[0]
-    offsets = jnp.where(live, values - first, 0)
+    top = jnp.where(live.any(axis=0), jnp.max(values, axis=0, where=live, initial=-jnp.inf), 0)
+    offsets = jnp.where(live, values - top, 0)
     reach = jnp.max(jnp.abs(offsets), axis=0)
-    varies = reach > 4 * jnp.finfo(values.dtype).eps * jnp.abs(first)
+    varies = reach > 4 * jnp.finfo(values.dtype).eps * jnp.abs(top)
     # Dividing by the reach keeps the squares within float32's range.
     offsets, count = offsets / jnp.where(varies, reach, 1), live.sum(0, values.dtype).clip(1)
     mean = offsets.sum(axis=0) / count
     variance = jnp.sum((offsets - mean) ** 2, axis=0, where=live) / count
-    return first + mean * reach, jnp.where(varies, reach * jnp.sqrt(variance), 0)
+    return top + mean * reach, jnp.where(varies, reach * jnp.sqrt(variance), 0)
 
 
 def scattered(values: Array, live: Array, size: int) -> tuple[Array, Array]:

@@ -90,24 +90,20 @@ def _evidence_jvp(primals: tuple, tangents: tuple, *, solver: "Iterative") -> tu
     def first_order(matrix: Covariance, R: Array) -> Array:
         """½ αᵀAα - αᵀr, and tr(A⁻¹ dA) as the mean of (P⁻¹z)ᵀ dA (A⁻¹z)."""
         left = jnp.vstack([solved[:outputs], -outputs / len(dual) * dual])
-        return 0.5 * jnp.sum(left * product(matrix, solved, solver.mesh)) - jnp.sum(
-            left[:outputs].T * R
-        )
+        moved = product(matrix, solved, solver.mesh)
+        return 0.5 * jnp.sum(left * moved) - jnp.sum(solved[:outputs].T * R)
 
     def control(matrix: Covariance) -> Array:
         """Its slope is the error of that mean for P in place of A: 0 on average, and much alike."""
         basis, U, weight = _nystrom(matrix, solver.rank_for(len(R)))
         scaled = dual.T / jnp.where(weight > 0, weight, 1)[:, None]
         G, b = gram(basis, U, matrix.X, weight, scaled, mesh=solver.mesh)
-        return _log_det(precision_factor(G), weight) - (jnp.sum(b**2) + jnp.sum(scaled**2)) / len(
-            dual
-        )
+        estimate = (jnp.sum(b**2) + jnp.sum(scaled**2)) / len(dual)
+        return -0.5 * outputs * (_log_det(precision_factor(G), weight) - estimate)
 
     change = eqx.filter_jvp(first_order, (matrix, R), tangents[:2])[1]
     if jax.tree.leaves(tangents[0]):
-        change -= (
-            0.5 * outputs * eqx.filter_jvp(control, (lax.stop_gradient(matrix),), tangents[:1])[1]
-        )
+        change += eqx.filter_jvp(control, (lax.stop_gradient(matrix),), tangents[:1])[1]
     return _with_derivative(*primals, solver=solver), change
 
 
@@ -168,8 +164,8 @@ class Iterative(Solver):
                 raise ValueError(f"{name} must be a positive whole number, but is {value!r}.")
 
     def rank_for(self, rows: int) -> int:
-        """The preconditioner's rank, at which building it costs some ten iterations."""
-        return min(rows, self.rank or int(np.clip(rows // 1536 * 128, 512, 2048)))
+        """The preconditioner's rank. A hard problem repays far more than an easy one loses."""
+        return min(rows, self.rank or int(np.clip(rows // 640 * 128, 512, 2048)))
 
     def check(self, rows: int, dtype: np.dtype) -> None:
         needed = 2 * rows * self.rank_for(rows) * dtype.itemsize / devices(self.mesh)
@@ -214,7 +210,7 @@ class Iterative(Solver):
         weight, features = precondition.weight, precondition.features
         keys, outputs = jax.random.split(jax.random.key(self.seed)), R.shape[1]
         own, shared = (
-            jax.random.rademacher(key, (size, self.probes), R.dtype).T
+            jnp.copysign(1, jax.random.normal(key, (size, self.probes), R.dtype)).T
             for key, size in zip(keys, (len(R), features.shape[1]), strict=True)
         )
         probes = (own + inner(shared, features)[:, : len(R)]) * jnp.where(weight > 0, 1 / weight, 0)
@@ -256,10 +252,8 @@ class Iterative(Solver):
 
         def moved(free: Array) -> Array:
             problem = pose(free)
-            return (
-                product(_floored(problem)[0], state.weights.T, self.mesh)
-                - 2**0.5 * problem.residual.T
-            )
+            applied = product(_floored(problem)[0], state.weights.T, self.mesh)
+            return applied - 2**0.5 * problem.residual.T
 
         J = jnp.moveaxis(jax.jacfwd(moved)(free), -1, 0)
         multiply = partial(product, _floored(pose(free))[0], mesh=self.mesh)

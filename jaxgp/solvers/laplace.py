@@ -91,7 +91,8 @@ class Laplace(Solver):
 
     def _log_likelihoods(self, problem: Problem, f: Array) -> Array:
         live = _entries(problem.live)
-        y = jnp.where(live, self.y, self.y.ravel()[jnp.argmax(live)])  # A user's may fail on 0.
+        seen = jnp.max(self.y, where=live, initial=-jnp.inf)  # A user's density may fail on 0.
+        y = jnp.where(live, self.y, jnp.where(live.any(), seen, 0))
         noise = jnp.where(live, _entries(problem.noise), 1)
         return jnp.where(live, self.likelihood.log_density(y, f + self.offset, noise), 0)
 
