@@ -80,20 +80,20 @@ def agreement(_: Path) -> str:
     )
 
 
-def _regression(folder: Path, name: str, rows: int, solver: solvers.Solver) -> str:
+def _regression(folder: Path, name: str, rows: int, kernel: k.Kernel) -> str:
     X, y, X_test, y_test = uci(folder, name, rows=rows)
-    fit = optimize_hyperparams(GP(k.Matern32(), solver=solver), X, y)
+    fit = optimize_hyperparams(GP(kernel, solver=solvers.Iterative()), X, y)
     error = rmse(fit.posterior.mean(X_test), y_test) / y.std()
     return f"n = {len(X):,}, {fit.status} in {fit.steps} steps, standardised RMSE {error:.4f}"
 
 
 # The published figures trained on 64% of the rows.
 def pol(folder: Path) -> str:
-    return _regression(folder, "pol", 9600, solvers.Iterative())
+    return _regression(folder, "pol", 9600, k.Matern32())
 
 
 def kin40k(folder: Path) -> str:
-    return _regression(folder, "kin40k", 25_600, solvers.Iterative())
+    return _regression(folder, "kin40k", 25_600, k.Matern52())
 
 
 if __name__ == "__main__":
