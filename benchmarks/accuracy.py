@@ -80,20 +80,24 @@ def agreement(_: Path) -> str:
     )
 
 
-def _regression(folder: Path, name: str, rows: int, kernel: k.Kernel) -> str:
-    X, y, X_test, y_test = uci(folder, name, rows=rows)
-    fit = optimize_hyperparams(GP(kernel, solver=solvers.Iterative()), X, y)
-    error = rmse(fit.posterior.mean(X_test), y_test) / y.std()
-    return f"n = {len(X):,}, {fit.status} in {fit.steps} steps, standardised RMSE {error:.4f}"
-
-
-# The published figures trained on 64% of the rows.
+# The published figures for these two trained on 64% of the rows.
 def pol(folder: Path) -> str:
-    return _regression(folder, "pol", 9600, k.Matern32())
+    X, y, X_test, y_test = uci(folder, "pol", rows=9600)
+    fit = optimize_hyperparams(GP(k.Matern32(), solver=solvers.Iterative()), X, y)
+    error = rmse(fit.posterior.mean(X_test), y_test) / y.std()
+    return f"{fit.status} in {fit.steps} steps, standardised RMSE {error:.4f}"
 
 
 def kin40k(folder: Path) -> str:
-    return _regression(folder, "kin40k", 25_600, k.Matern52())
+    """Tuned on 4,096 rows alone, since a step on all of them takes minutes on a CPU."""
+    X, y, X_test, y_test = uci(folder, "kin40k", rows=25_600)
+    tuned = optimize_hyperparams(GP(k.Matern52()), X[:4096], y[:4096]).gp
+    solver = solvers.Iterative(tolerance=1e-2, probes=1)
+    posterior = jaxgp.posterior(
+        GP(tuned.kernel, tuned.noise_variance, tuned.mean, solver=solver), X, y
+    )
+    error = rmse(posterior.mean(X_test), y_test) / y.std()
+    return f"{posterior.diagnostics['iterations']} iterations, standardised RMSE {error:.4f}"
 
 
 if __name__ == "__main__":

@@ -116,10 +116,10 @@ def _memory() -> float:
     )
 
 
-def require_memory(needed: float, what: str, advice: str) -> None:
+def require_memory(solver: Solver, needed: float, size: str, advice: str) -> None:
     """Refuses a job of that many bytes if the device lacks them."""
     if needed > 2**30 and needed > _memory():
         raise ValueError(
-            f"{what} needs {needed / 1e9:,.0f} GB, and the device has {_memory() / 1e9:,.0f} GB. "
-            + advice
+            f"{type(solver).__name__} needs {needed / 1e9:,.0f} GB for {size}, and the device has "
+            f"{_memory() / 1e9:,.0f} GB. {advice}"
         )

@@ -93,8 +93,9 @@ class Dense(Solver):
 
     def check(self, rows: int, dtype: np.dtype) -> None:
         require_memory(
+            self,
             1.6 * rows**2 * dtype.itemsize,
-            f"Dense on {rows:,} rows",
+            f"{rows:,} rows",
             "For one column use solver=solvers.StateSpace(). Otherwise use solvers.Inducing(512), "
             "which is quick but approximate, or solvers.Iterative().",
         )

@@ -47,11 +47,12 @@ class Sections(Basis):
         U's pivots then fall steadily. A small one early on would cost a gradient all its digits.
         """
         K = lax.stop_gradient(self.kernel.cross(self.points, self.points))
-        distances = jnp.diagonal(K)[:, None] + jnp.diagonal(K) - 2 * K
+        variances = jnp.diagonal(K)
 
         def take(nearest: Array, _: None) -> tuple[Array, Array]:
             pick = jnp.argmax(nearest)
-            return jnp.minimum(nearest, distances[pick]).at[pick].set(-jnp.inf), pick
+            distances = variances[pick] + variances - 2 * K[pick]
+            return jnp.minimum(nearest, distances).at[pick].set(-jnp.inf), pick
 
         order = lax.scan(take, jnp.full_like(K[0], jnp.inf), length=len(K))[1]
         return Sections(self.kernel, *jax.tree.map(lambda a: a[order], (self.points, self.live)))
@@ -173,7 +174,7 @@ class Inducing(Solver):
     def check(self, rows: int, dtype: np.dtype) -> None:
         count = min(self.count, rows) if self.points is None else self.count
         needed = 12 * count**2 * dtype.itemsize
-        require_memory(needed, f"Inducing on {count:,} points", "Use fewer points.")
+        require_memory(self, needed, f"{count:,} points", "Use fewer points.")
 
     def least_gain(self, rows: Array) -> Array:
         """Points cross plateaus on their way, so a fit is patient while its steps are cheap."""

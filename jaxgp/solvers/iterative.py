@@ -28,7 +28,7 @@ from jaxgp.solvers.state import Dual, State
 def _floored(problem: Problem) -> tuple[Covariance, Array]:
     """The matrix with the least noise that iterations can resolve, and what that added."""
     matrix = problem.covariance()
-    floor = jnp.finfo(matrix.X.dtype).eps ** 0.75 * matrix.scale()
+    floor = jnp.finfo(matrix.X.dtype).eps ** 0.6 * matrix.scale()
     lacking = problem.masked(jnp.maximum(floor - matrix.noise - matrix.kernel.white(matrix.X), 0))
     return evolve(matrix, noise=matrix.noise + lacking), lacking.max()
 
@@ -138,7 +138,7 @@ class Iterative(Solver):
         tolerance: A bound on the relative error of the weights, in the norm of K + σ²I.
         variance_tolerance: A bound on the error of a variance, as a share of the prior variance.
         probes: How many random vectors estimate the log-determinant.
-        rank: That of the preconditioner. By default it grows with n, up to 2,048.
+        rank: That of the preconditioner. By default it grows with n, up to 1,920.
         max_iterations: When to give up.
         seed: Of the probes.
         mesh: Devices to divide the rows among.
@@ -165,16 +165,16 @@ class Iterative(Solver):
 
     def rank_for(self, rows: int) -> int:
         """The preconditioner's rank. A hard problem repays far more than an easy one loses."""
-        return min(rows, self.rank or int(np.clip(rows // 640 * 128, 512, 2048)))
+        return min(rows, self.rank or int(np.clip(rows // 640 * 128, 512, 1920)))
 
     def check(self, rows: int, dtype: np.dtype) -> None:
         needed = 2 * rows * self.rank_for(rows) * dtype.itemsize / devices(self.mesh)
         advice = "Give it a lower rank or a mesh, or use solvers.Inducing(512)."
-        require_memory(needed, f"Iterative on {rows:,} rows", advice)
+        require_memory(self, needed, f"{rows:,} rows", advice)
 
     def least_gain(self, rows: Array) -> Array:
         """The probes' error moves the optimum by more than this."""
-        return jnp.maximum(super().least_gain(rows), 0.1)
+        return jnp.maximum(1e-4 * rows, 0.1)
 
     def pilot_rows(self, rows: int) -> int:
         return min(rows, 2048 if rows < 16_384 else 4096)

@@ -63,9 +63,7 @@ class WeightSpace(Solver):
         basis = _Own(problem.kernel)
         count = jax.eval_shape(basis, problem.X[:1]).size
         needed = 6 * count**2 * problem.X.dtype.itemsize
-        require_memory(
-            needed, f"WeightSpace on {count:,} features", "Use fewer, or solvers.Dense()."
-        )
+        require_memory(self, needed, f"{count:,} features", "Use fewer, or solvers.Dense().")
         if not count:
             raise ValueError(
                 "WeightSpace needs a kernel with at least one feature, not White alone."
