@@ -80,6 +80,13 @@ def inducing_gpytorch(n: int) -> Call:
     return call
 
 
+def weights_jaxgp(n: int) -> Call:
+    (X, y, lengthscale), jaxgp = synthetic(n, 8), _jaxgp()
+    kernel = jaxgp.kernels.RandomFeatures(jaxgp.kernels.RBF(lengthscale), 256)
+    gp = jaxgp.GP(kernel, NOISE, solver=jaxgp.solvers.WeightSpace())
+    return compiled(jaxgp.log_marginal_likelihood, lambda: gp, X, y, lambda g: g.noise_variance)
+
+
 def iterative_jaxgp(n: int) -> Call:
     """The evidence, and the plain relative residual of the weights."""
     (X, y, lengthscale), jaxgp = synthetic(n, 8), _jaxgp()
@@ -192,6 +199,7 @@ JOBS: dict[str, tuple[int, dict[str, Callable[[int], Call]]]] = {
         36_000,
         {"jaxgp": inducing_jaxgp, "GPJax": inducing_gpjax, "GPyTorch": inducing_gpytorch},
     ),
+    "weights": (100_000, {"jaxgp": weights_jaxgp}),
     "iterative": (
         20_000,
         {
