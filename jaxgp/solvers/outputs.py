@@ -138,6 +138,5 @@ class Stacked(Solver):
     def placed(self, problem: Problem) -> Solver:
         """Points are chosen for the first output, and serve them all."""
         label = partial(stack_rows, outputs=1)
-        first = _stacked(problem)
-        first = evolve(first, X=label(problem.X), mask=problem.live.any(axis=1))
+        first = evolve(_stacked(problem), X=label(problem.X), mask=problem.live.any(axis=1))
         return self.inner.moved(label).placed(first).moved(lambda Z: Z[:, :-1])

@@ -20,6 +20,7 @@ from jaxgp.arrays import beside
 from jaxgp.data import Data, bucket
 from jaxgp.inference.evidence import log_marginal_likelihood, prepare, require_success
 from jaxgp.inference.posterior import condition
+from jaxgp.kernels.outputs import count_outputs
 from jaxgp.model import GP
 from jaxgp.modules import evolve
 from jaxgp.parameters import slots
@@ -68,6 +69,8 @@ def _race(gp: GP, data: Data, key: Any, rules: Rules, bar: tqdm) -> tuple[tuple,
     """The `_result` of all the heats, and whether Ctrl-C cut them short."""
     points, interrupted = None, False
     if size := gp.solver.pilot_rows(len(data.X)):
+        if outputs := count_outputs(gp.kernel, data.X.shape[1]):  # Each row is that many to Dense.
+            size = min(size, max(4096 // outputs, 16))
         pilot, sampled = evolve(gp, solver=Dense()), size < len(data.X)
         if not all(slot.mark.fixed for slot in slots(pilot)):
             sample = heats.sample_rows(data, size) if sampled else data
@@ -172,9 +175,8 @@ def optimize_hyperparams(
         (tuned, status, *record), interrupted = _race(start, frozen, key, rules, bar)
 
     has_stalled = not (arrays.is_traced(status) or interrupted) and int(status) == STALLED
-    if has_stalled and not eqx.tree_equal(
-        finer := tuned.solver.suited_to(tuned.kernel), tuned.solver
-    ):
+    finer = tuned.solver.suited_to(tuned.kernel) if has_stalled else tuned.solver
+    if has_stalled and not eqx.tree_equal(finer, tuned.solver):
         # The fit ran into what the solver's settings can represent, so it goes on with finer ones.
         return optimize_hyperparams(
             evolve(tuned, solver=finer),
