@@ -147,7 +147,9 @@ def test_a_batch_of_posteriors(again):
 
 def test_a_version_1_file_of_counts_on_inducing_points_opens():
     posterior = jaxgp.load(VERSION_1.with_name("version_1_counts.npz"))
-    np.testing.assert_allclose(posterior.predict_observation([0.5]).mean, [[1.2886076437, 1.4346608896]], rtol=1e-7)
+    np.testing.assert_allclose(
+        posterior.predict_observation([0.5]).mean, [[1.2886076437, 1.4346608896]], rtol=1e-7
+    )
 
 
 def test_a_version_1_file_opens():

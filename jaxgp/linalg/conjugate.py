@@ -68,6 +68,7 @@ class Solved(NamedTuple):
             relative error of x in the norm of A.
         iterations: How many products it took.
         converged: Whether it met the tolerance, or came as near as rounding lets any solver.
+        quadratic: Each bᵀA⁻¹b, as 2 bᵀx - xᵀAx, which errs only by the square of x's error.
         log_form: Each cᵀ log(P^-½ A P^-½) c, for c = P^-½ b, by Lanczos quadrature.
     """
 
@@ -75,6 +76,7 @@ class Solved(NamedTuple):
     residual: Array
     iterations: Array
     converged: Array
+    quadratic: Array
     log_form: Array
 
 
@@ -120,4 +122,5 @@ def conjugate_gradients(
     log_mean = _SPACING * jnp.sum(shifts * (1 / (1 + shifts) - lanczos[2]), axis=1)
     residual = jnp.sqrt(squared.max())
     converged = ~is_open(X, rz).any() & (residual <= max(2 * tolerance, _ROUNDING[B.dtype.name]))
-    return Solved(X * size, residual, count, converged, (norm * size**2)[:, 0] * log_mean)
+    quadratic, norm = ((a * size**2)[:, 0] for a in (_dot(X, B + R), norm))
+    return Solved(X * size, residual, count, converged, quadratic, norm * log_mean)

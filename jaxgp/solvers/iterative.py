@@ -217,7 +217,8 @@ class Iterative(Solver):
         solved, record = self.solve(matrix, precondition, jnp.vstack([R.T, probes]), tolerance)
         weights, record = solved[:outputs].T, lax.stop_gradient(record)
         log_det += jnp.mean(record.log_form[outputs:])
-        value = gaussian.normalise(jnp.sum(R * weights), log_det, R, problem.mask)
+        quadratic = jnp.where(record.converged > 0, record.quadratic[:outputs].sum(), jnp.nan)
+        value = gaussian.normalise(quadratic, log_det, R, problem.mask)
         value = _with_derivative(
             matrix, R, solved, precondition(probes), lax.stop_gradient(value), solver=self
         )
