@@ -53,7 +53,7 @@ def test_the_bounds_close_in_on_the_evidence():
     exact = jaxgp.log_marginal_likelihood(jaxgp.GP(k.RBF(0.5), 0.05), X, y)
     few, many = (
         jaxgp.posterior(jaxgp.GP(k.RBF(0.5), 0.05, solver=solvers.Inducing(m)), X, y)
-        for m in (10, 40)
+        for m in (10, 30)
     )
     for posterior in (few, many):
         bound = posterior.log_marginal_likelihood

@@ -138,7 +138,7 @@ class Iterative(Solver):
         tolerance: A bound on the relative error of the weights, in the norm of K + σ²I.
         variance_tolerance: A bound on the error of a variance, as a share of the prior variance.
         probes: How many random vectors estimate the log-determinant.
-        rank: That of the preconditioner. By default it grows with n, up to 1,920.
+        rank: That of the preconditioner. By default it grows with n, up to 1,536.
         max_iterations: When to give up.
         seed: Of the probes.
         mesh: Devices to divide the rows among.
@@ -165,7 +165,7 @@ class Iterative(Solver):
 
     def rank_for(self, rows: int) -> int:
         """The preconditioner's rank. A hard problem repays far more than an easy one loses."""
-        return min(rows, self.rank or int(np.clip(rows // 640 * 128, 512, 1920)))
+        return min(rows, self.rank or int(np.clip(rows // 640 * 128, 512, 1536)))
 
     def check(self, rows: int, dtype: np.dtype) -> None:
         needed = 2 * rows * self.rank_for(rows) * dtype.itemsize / devices(self.mesh)
