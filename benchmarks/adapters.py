@@ -269,7 +269,7 @@ def gpytorch(case: Case) -> Call:
     from gpytorch import kernels as k
 
     is_usual = case.solver in ("Dense", "Iterative", "WeightSpace") and case.kernel != "own"
-    if not is_usual or case.interface == "estimator":
+    if not is_usual or case.interface in ("estimator", "vmap"):
         return None
     torch.set_default_dtype(getattr(torch, case.dtype))
     X, y, Z, scale = map(torch.as_tensor, case.data())

@@ -67,19 +67,36 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / scale
 
 
+class Worker:
+    """`script --worker`, run apart so that libraries share no threads or memory."""
+
+    def __init__(self, script: str, python: str = sys.executable):
+        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self.process = subprocess.Popen([python, script, "--worker"], **pipes)
+
+    def __call__(self, **request: Any) -> dict:
+        assert self.process.stdin and self.process.stdout
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline() or '{"failed": "killed"}')
+
+
 def in_process(script: str, request: dict, python: str = sys.executable) -> dict:
-    """Runs `script --worker request` apart, so that libraries share no threads or memory."""
-    command = [python, script, "--worker", json.dumps(request)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        return {"failed": (done.stderr.strip().splitlines() or ["killed"])[-1][:100]}
-    return json.loads(done.stdout.splitlines()[-1])
+    """The answer of a fresh worker to one request."""
+    worker = Worker(script, python)
+    with worker.process:
+        return worker(**request)
 
 
 def serve(worker: Callable[..., dict]) -> None:
-    """The other end of `in_process`: answers the request, if this process was given one."""
-    if sys.argv[1:2] == ["--worker"]:
-        print(json.dumps(worker(**json.loads(sys.argv[2]))))
+    """The other end of `Worker`: answers its requests, if this process is one."""
+    if sys.argv[1:] == ["--worker"]:
+        answers, sys.stdout = sys.stdout, sys.stderr
+        for line in sys.stdin:
+            try:
+                answer = worker(**json.loads(line))
+            except Exception as error:
+                answer = {"failed": repr(error)[:100]}
+            print(json.dumps(answer), file=answers, flush=True)
         sys.exit()
 
 

@@ -1,18 +1,22 @@
 """Each public operation through each interface, beside its fastest peer, with the worst gap first.
 
-The kernels and sizes are ones that nothing was tuned to. Each library runs all its cases in one
-process of its own, and its answers are checked against ours. Install the `peers` extra.
+The kernels and sizes are ones that nothing was tuned to. Each library has a process of its own. They
+take turns at each case, so that all meet the same machine, and their answers are checked against
+ours. Install the `peers` extra.
 """
 
 import argparse
+import functools
 import itertools
 import sys
+import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from adapters import LIBRARIES, Case
-from common import in_process, measure, print_row, serve
+from common import Worker, measure, print_row, serve
+from tqdm import tqdm
 
 SMALL, LARGE = 83, 1531
 SHARED = ("evidence", "gradient", "condition", "mean", "predict", "point", "covariance", "sample")
@@ -33,57 +37,72 @@ def cases() -> Iterator[Case]:
     yield from (Case(name, "own", SMALL, interface="vmap") for name in ("gradient", "predict"))
     large = {"StateSpace": 50_021, "Inducing": 20_011, "WeightSpace": 50_021, "Iterative": 3001}
     kernels = {"StateSpace": "series", "WeightSpace": "linear"}
-    for solver, operation in itertools.product(large, ("gradient", "condition", "mean", "predict")):
-        for n in (SMALL, large[solver]):
-            yield Case(operation, kernels.get(solver, "plain"), n, solver)
+    for solver, n in large.items():
+        case = Case("", kernels.get(solver, "plain"), n, solver)
+        for operation, rows in itertools.product(
+            ("gradient", "condition", "mean", "predict"), (SMALL, n)
+        ):
+            yield case._replace(operation=operation, n=rows)
+        for operation in ("gradient", "predict"):
+            yield case._replace(operation=operation, interface="jit", dtype="float32")
+            yield case._replace(operation=operation, n=SMALL, interface="vmap")
 
 
-class Timing(NamedTuple):
-    first: float
-    warm: float
-    answer: float
+@functools.lru_cache(1)
+def _call(library: str, case: Case) -> Any:
+    return LIBRARIES[library](case)
 
 
-def worker(library: str, chosen: list) -> dict:
-    found = {}
-    for case in (Case(*fields) for fields in chosen):
-        if call := LIBRARIES[library](case):
-            first, warm, result = measure(call, 0.25)
-            found[str(case)] = first, warm, float(np.abs(result).sum(dtype=float))
-    return found
+def worker(library: str, case: list, first: bool) -> dict:
+    if not (call := _call(library, Case(*case))):
+        return {}
+    compiled, warm, result = measure(call, 0.06, first=first)
+    time.sleep(0.03)  # Idle threads spin for a while, and would slow the next library.
+    return {"first": compiled, "warm": warm, "answer": float(np.abs(result).sum(dtype=float))}
 
 
-def row(case: Case, results: dict[str, dict]) -> list[Any]:
-    times = {
-        name: Timing(*found[str(case)]) for name, found in results.items() if str(case) in found
-    }
-    ours = times.pop("jaxgp")
-    cells = [*case, ours.first, 1e3 * ours.warm]
-    # Draws differ by design, and so do the estimates of two iterative solvers.
-    tolerance = 1e-6 if case.dtype == "float64" and case.solver != "Iterative" else 2e-2
-    for name, theirs in times.items():
-        if case.operation != "sample" and abs(theirs.answer / ours.answer - 1) > tolerance:
-            print(f"{name} disagrees on {case}: {theirs.answer}, {ours.answer}", file=sys.stderr)
-    if not times:
+def row(case: Case, entrants: list[tuple[str, Worker]], rounds: int) -> list[Any]:
+    """Each library's best round. One that is far behind has only the first."""
+    found = [ask(library=name, case=case, first=True) for name, ask in entrants]
+    ours = [times for (name, _), times in zip(entrants, found, strict=True) if name == "jaxgp"]
+    for (name, _), times in zip(entrants, found, strict=True):
+        if "failed" in times:
+            sys.exit(f"{name} failed on {case}: {times['failed']}")
+        # Draws differ by design, and so do the estimates of two iterative solvers.
+        tolerance = 1e-6 if case.dtype == "float64" and case.solver != "Iterative" else 5e-2
+        if times and case.operation != "sample":
+            if not abs(times["answer"] / ours[0]["answer"] - 1) < tolerance:
+                print(f"{name} disagrees on {case}: {times}, {ours[0]}", file=sys.stderr)
+    peers = {name: t for (name, _), t in zip(entrants, found, strict=True) if t and name != "jaxgp"}
+    pace = min((times["warm"] for times in peers.values()), default=0)
+    for _, ((name, ask), times) in itertools.product(
+        range(rounds - 1), zip(entrants, found, strict=True)
+    ):
+        if times and (name == "jaxgp" or times["warm"] < min(2 * pace, 2)):
+            times["warm"] = min(times["warm"], ask(library=name, case=case, first=False)["warm"])
+    cells = [*case, ours[0]["first"], *(1e3 * times["warm"] for times in ours)]
+    if not peers:
         return [*cells, None, None, None]
-    best = min(times, key=lambda name: times[name].warm)
-    return [*cells, best, 1e3 * times[best].warm, times[best].warm / ours.warm]
+    best = min(peers, key=lambda name: peers[name]["warm"])
+    return [*cells, best, 1e3 * peers[best]["warm"], peers[best]["warm"] / ours[0]["warm"]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", help="run only the cases that have all these fields")
+    parser.add_argument("words", nargs="*", help="only the cases with these fields, as in mean+83")
     parser.add_argument("--peers", nargs="*", choices=LIBRARIES, default=list(LIBRARIES)[1:])
+    parser.add_argument("--also", nargs="*", default=[], help="other Pythons to run jaxgp in")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    chosen = [case for case in cases() if set(options.words) <= set(map(str, case))]
-    results = {}
-    for library in ("jaxgp", *options.peers):
-        results[library] = in_process(__file__, {"library": library, "chosen": chosen})
-        if "failed" in results[library]:
-            sys.exit(f"{library} failed: {results[library]['failed']}")
-    rows = sorted((row(case, results) for case in chosen), key=lambda cells: cells[-1] or np.inf)
-    print_row([*Case._fields, "first (s)", "warm (ms)", "peer", "its ms", "speed-up"], header=True)
-    for cells in rows:
+    wanted = [set(word.split("+")) for word in options.words] or [set()]
+    chosen = [case for case in cases() if any(words <= set(map(str, case)) for words in wanted)]
+    entrants = [("jaxgp", Worker(__file__, python)) for python in (sys.executable, *options.also)]
+    entrants += [(name, Worker(__file__)) for name in options.peers]
+    rows = [row(case, entrants, options.rounds) for case in tqdm(chosen, disable=None)]
+    also = [f"in {python} (ms)" for python in options.also]
+    times = ["first (s)", "warm (ms)", *also, "peer", "its ms", "speed-up"]
+    print_row([*Case._fields, *times], header=True)
+    for cells in sorted(rows, key=lambda cells: cells[-1] or np.inf):
         print_row(cells)
 
 

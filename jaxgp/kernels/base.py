@@ -13,8 +13,10 @@ from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxgp import arrays
-from jaxgp.kernels.expansions import cosine, multiplied
+from jaxgp.kernels.elementary import cosine
+from jaxgp.kernels.expansions import multiplied
 from jaxgp.linalg.modes import Modes
+from jaxgp.linalg.primitives import spread
 from jaxgp.modules import evolve
 from jaxgp.parameters import Parameterized, hyperparameter
 
@@ -37,7 +39,9 @@ class Kernel(Parameterized):
 
     def cross(self, X: Float[Array, "n d"], Z: Float[Array, "m d"]) -> Float[Array, "n m"]:
         """The covariance between two sets of observations, none of which is in both."""
-        return jax.vmap(lambda x: jax.vmap(lambda z: self.pair(x, z))(Z))(X)
+        values = jax.vmap(lambda x: jax.vmap(lambda z: self.pair(x, z))(Z))(X)
+        # This keeps them from being fused into a sum, where one column is 20x slower on JAX 0.10.
+        return jnp.where(jnp.isnan(values), jnp.nan, values)
 
     def diagonal(self, X: Float[Array, "n d"]) -> Float[Array, " n"]:
         """The variance at each point."""
@@ -182,7 +186,7 @@ class Stationary(Kernel):
         return jnp.ones((len(X), len(Z)), X.dtype)
 
     def cross(self, X: Array, Z: Array) -> Array:
-        return scalar(self.variance, "variance") * self.correlation(X, Z)
+        return spread(scalar(self.variance, "variance"), len(X), len(Z)) * self.correlation(X, Z)
 
     def diagonal(self, X: Array) -> Array:
         return jnp.full(len(X), scalar(self.variance, "variance"))

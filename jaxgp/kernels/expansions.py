@@ -19,12 +19,3 @@ def signed_sums(key: Array, values: Array, variances: Array, count: int) -> Arra
     """Random features from a kernel's `features`."""
     signs = jax.random.rademacher(key, (len(variances), count), values.dtype)
     return matmul(values * jnp.sqrt(variances), signs)
-
-
-def cosine(angle: Array) -> Array:
-    """cos as a polynomial, good to rounding. XLA's own is not vectorised in float64 on a CPU."""
-    half = angle / 2 - jnp.pi * jnp.round(angle / (2 * jnp.pi))
-    sine = jnp.ones_like(half)
-    for k in range(20, 0, -2):
-        sine = 1 - sine * half**2 * (1 / (k * (k + 1)))
-    return 1 - 2 * (sine * half) ** 2

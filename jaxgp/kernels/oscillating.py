@@ -10,8 +10,10 @@ from jax import Array
 
 from jaxgp.arrays import as_real
 from jaxgp.kernels.base import Kernel, Stationary, Sum, per_column, scalar
+from jaxgp.kernels.elementary import sine
 from jaxgp.kernels.radial import RBF
 from jaxgp.linalg.modes import Modes
+from jaxgp.linalg.primitives import inner
 from jaxgp.parameters import Mark, Marked, fixed, hyperparameter
 
 _TURN = np.array([[0, 1], [-1, 0]])
@@ -67,7 +69,7 @@ class Periodic(Stationary):
 
 def _rotations(angle: Array, deviation: Array) -> Modes:
     """Undamped waves: a pair of states for each row of `angle`."""
-    change = _pairs(-2 * jnp.sin(angle / 2) ** 2, jnp.sin(angle), _TURN.astype(angle.dtype))
+    change = _pairs(-2 * sine(angle / 2) ** 2, sine(angle), _TURN.astype(angle.dtype))
     return Modes(change, deviation[:, None] * np.eye(1, 2, dtype=angle.dtype), damped=False)
 
 
@@ -84,8 +86,7 @@ class Cosine(Stationary):
     variance: Array = hyperparameter("variance")
 
     def correlation(self, X: Array, Z: Array) -> Array:
-        a, b = (phases(points, self.period).sum(axis=1) for points in (X, Z))
-        return jnp.cos(a)[:, None] * jnp.cos(b) + jnp.sin(a)[:, None] * jnp.sin(b)
+        return inner(self.features(X)[0], self.features(Z)[0])
 
     def random_features(self, key: Array, X: Array, count: int) -> Array:
         return self.wave(key, jnp.tile(phases(X, self.period).sum(1, keepdims=True), count))
@@ -107,8 +108,8 @@ def _damped_waves(damping: Array, lag: Array) -> tuple[Array, Array]:
     t, root = jnp.where(near, t, 0), jnp.sqrt(jnp.where(gap == 0, 1, jnp.abs(gap)))
     even = t / 2 * (1 + t / 12 * (1 + t / 30 * (1 + t / 56)))
     odd = lag * (1 + t / 6 * (1 + t / 20 * (1 + t / 42 * (1 + t / 72))))
-    even = jnp.where(near, even, -2 * jnp.sin(root * lag / 2) ** 2)
-    odd = jnp.where(near, odd, jnp.sin(root * lag) / root)
+    even = jnp.where(near, even, -2 * sine(root * lag / 2) ** 2)
+    odd = jnp.where(near, odd, sine(root * lag) / root)
     decay, creeps = jnp.exp(-damping * lag), (gap > 0) & ~near
     slow, fast = jnp.expm1(-lag / (damping + root)), jnp.expm1(-lag * (damping + root))
     return (

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxgp.kernels.base import Stationary, per_column, scalar
+from jaxgp.kernels.elementary import log1p
 from jaxgp.linalg.distances import squared_distances
 from jaxgp.linalg.modes import Modes
 from jaxgp.linalg.primitives import matmul
@@ -78,7 +79,7 @@ class RationalQuadratic(Radial):
 
     def profile(self, squared: Array) -> Array:
         alpha = scalar(self.alpha, "alpha")
-        return jnp.exp(-alpha * jnp.log1p(squared * (0.5 / alpha)))
+        return jnp.exp(-alpha * log1p(squared * (0.5 / alpha)))
 
     def mixture(self, uniform: Array) -> tuple[Array, Array]:
         precision, weight = _gamma(uniform, scalar(self.alpha, "alpha"))

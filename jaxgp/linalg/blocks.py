@@ -7,6 +7,11 @@ from jax import Array, lax
 from jaxgp.linalg.primitives import matmul, native_cholesky, native_solve
 
 
+def is_benign(roots: Array, diagonal: Array) -> Array:
+    """Whether a factor's inverse can stand in for solves, from its diagonal and its matrix's."""
+    return jnp.all(roots**2 > jnp.finfo(roots.dtype).eps ** 0.3 * diagonal)
+
+
 def invert_by_solving(U: Array) -> Array:
     """U⁻¹, from one triangular solve."""
     return native_solve(U, jnp.broadcast_to(jnp.eye(U.shape[-1], dtype=U.dtype), U.shape))

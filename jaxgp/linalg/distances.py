@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgp.linalg.primitives import inner
+from jaxgp.linalg.primitives import inner, lengths, spread
 
 
 def _direct(X: Array, Z: Array, rate: Array, unroll: int = 1) -> Array:
@@ -43,9 +43,13 @@ def _distances(X: Array, Z: Array, rate: Array) -> Array:
     # no distance cancels to under a sixteenth of its terms, which costs four bits at most.
     centre = jnp.mean(Z, axis=0)
     A, B = (X - centre) * rate, (Z - centre) * rate
-    terms = jnp.sum(A**2, axis=1)[:, None] + jnp.sum(B**2, axis=1)
+    terms = lengths(A, 1)[:, None] + lengths(B, 1)
     quick = terms - 2 * inner(A, B)
-    return lax.cond(jnp.min(16 * quick - terms) > 0, lambda: quick, direct)
+    if len(X) == len(Z):  # They may be the same points.
+        own = jnp.eye(len(X), dtype=bool)
+        quick = jnp.where(own, lengths((X - Z) * rate, 1), quick)
+        terms = jnp.where(own, 0, terms)
+    return lax.cond(jnp.min(16 * quick - terms) >= 0, lambda: quick, direct)
 
 
 @_distances.def_jvp
@@ -67,6 +71,8 @@ def squared_distances(X: Array, Z: Array, lengthscale: Array) -> Array:
     rate = jnp.broadcast_to(1 / lengthscale, X.shape[1:])
     dtype = jnp.result_type(X, Z, rate)
     X, Z, rate = X.astype(dtype), Z.astype(dtype), rate.astype(dtype)
-    if X.shape[1] == 1 or len(Z) == 1:
+    if X.shape[1] == 1:
+        return ((X - Z.T) * spread(rate[0], len(X), len(Z))) ** 2
+    if len(Z) == 1:
         return jnp.sum(((X[:, None] - Z) * rate) ** 2, axis=2)
     return _distances(X, Z, rate)

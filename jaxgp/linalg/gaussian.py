@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -13,11 +14,13 @@ from jax import Array, lax
 from jaxgp.linalg.matrices import Explicit, Symmetric
 from jaxgp.linalg.platforms import Tiling, per_platform, tiling
 from jaxgp.linalg.primitives import inner, matmul, whiten
+from jaxgp.linalg.strips import Strips
 from jaxgp.linalg.sweep import (
+    Swept,
+    factor_rows,
     inverse_diagonal,
     sweep,
     tile_coordinates,
-    upper_factor,
     whole_inverse,
 )
 
@@ -56,8 +59,8 @@ def with_gradient(
     return function
 
 
-def _swept_into(assemble: Callable, matrix: Symmetric, *, invert: bool) -> tuple[Array, Array]:
-    """An `(n, n)` array from the tiles of a sweep, and the jitter level."""
+def _swept_into(assemble: Callable, matrix: Symmetric, *, invert: bool) -> tuple[Any, Array]:
+    """What `assemble` makes of a sweep and n, and the jitter level."""
     diagonal = matrix.diagonal()
 
     def run(cut: Tiling) -> tuple[Array, Array]:
@@ -75,10 +78,9 @@ def _change(level: Array, primals: tuple, tangents: tuple) -> Array:
 
 @eqx.filter_custom_jvp
 def _cholesky(matrix: Symmetric) -> tuple[Array, Array]:
-    return _swept_into(upper_factor, matrix, invert=False)
+    return _swept_into(lambda swept, n: factor_rows(swept, 0, n).T, matrix, invert=False)
 
 
-@_cholesky.def_jvp
 def _cholesky_jvp(primals: tuple, tangents: tuple) -> tuple:
     U, level = _cholesky(*primals)
     whitened = whiten(U, whiten(U, _change(level, primals, tangents)).T)
@@ -86,10 +88,32 @@ def _cholesky_jvp(primals: tuple, tangents: tuple) -> tuple:
     return (U, level), (matmul(half, U), jnp.zeros_like(level))
 
 
+_cholesky.def_jvp(_cholesky_jvp)
+
+
 def cholesky(matrix: Symmetric) -> tuple[Array, Array]:
     """The upper factor U of UᵀU = A + jitter · I, and the jitter, which is 0 if none was needed."""
     U, level = _cholesky(matrix)
     return U, level * matrix.scale()
+
+
+@eqx.filter_custom_jvp
+def _strips(matrix: Symmetric) -> tuple[Strips, Array]:
+    def assemble(swept: Swept, n: int) -> Strips:
+        return Strips.of_rows(partial(factor_rows, swept), n)
+
+    return _swept_into(assemble, matrix, invert=False)
+
+
+@_strips.def_jvp
+def _strips_jvp(primals: tuple, tangents: tuple) -> tuple:
+    return tuple((Strips.of_upper(U), level) for U, level in _cholesky_jvp(primals, tangents))
+
+
+def strips(matrix: Symmetric) -> tuple[Strips, Array]:
+    """`cholesky`, in half the memory and in the form that is quickest to solve with."""
+    factor, level = _strips(matrix)
+    return factor, level * matrix.scale()
 
 
 @eqx.filter_custom_jvp

@@ -17,20 +17,36 @@ matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
+# On a CPU, XLA's sums wake threads, and its products with a vector are slow. They cross about here.
+_MANY = 100_000
+
+
 def inner(A: Array, B: Array) -> Array:
     """A Bᵀ, with no transposed copy."""
+    if 1 in (len(A), len(B)) and max(A.size, B.size) > _MANY:
+        return jnp.sum(A * B, axis=1).reshape(len(A), len(B))
     return lax.dot_general(A, B, (((1,), (1,)), ((), ())), precision=lax.Precision.HIGHEST)
+
+
+def row_sums(A: Array) -> Array:
+    """The sum of each row."""
+    return A.sum(axis=1) if A.size > _MANY else matmul(A, jnp.ones(A.shape[1], A.dtype))
+
+
+def spread(value: Array, rows: int, columns: int) -> Array:
+    """One number as a matrix. Its gradient is a product, where a broadcast's is a slow sum."""
+    return matmul(jnp.full((rows, 1), value), jnp.ones((1, columns), value.dtype))
 
 
 def lengths(A: Array, axes: int) -> Array:
     """A Aᵀ if `axes` is 2, and its diagonal, the rows' squared lengths, if it is 1."""
-    return inner(A, A) if axes == 2 else matmul(A**2, jnp.ones(A.shape[1], A.dtype))
+    return inner(A, A) if axes == 2 else row_sums(A**2)
 
 
 def paired(A: Array, B: Array, axes: int) -> Array:
     """Likewise for A Bᵀ, where that is symmetric but for rounding."""
     if axes == 1:
-        return jnp.sum(A * B, axis=1)
+        return row_sums(A * B)
     whole = inner(A, B)
     return (whole + whole.T) / 2
 

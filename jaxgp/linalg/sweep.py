@@ -14,7 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgp.linalg.blocks import invert_by_elimination, invert_by_halves, invert_by_solving
+from jaxgp.linalg.blocks import (
+    invert_by_elimination,
+    invert_by_halves,
+    invert_by_solving,
+    is_benign,
+)
 from jaxgp.linalg.matrices import Symmetric
 from jaxgp.linalg.platforms import Tiling
 from jaxgp.linalg.primitives import inner, matmul, native_cholesky, native_solve
@@ -106,19 +111,16 @@ def _sweep_whole(matrix: Symmetric, R: Array, level: Array, invert: bool) -> Swe
 def _factor_pivot(pivot: Array, diagonal: Array, cut: Tiling, invert: bool) -> tuple:
     """L, L⁻ᵀ, and whether multiplying by that is as accurate as solving with L, which is slower."""
 
-    def is_benign(roots: Array) -> Array:
-        return jnp.all(roots**2 > jnp.finfo(pivot.dtype).eps ** 0.3 * diagonal)
-
     def by_solving() -> tuple[Array, Array]:
         L = native_cholesky(pivot)
         return L, invert_by_solving(L.T)
 
     if not cut.eliminate:
         L = native_cholesky(pivot)
-        V, benign = invert_by_halves(L.T, cut.leaf), is_benign(jnp.diagonal(L))
+        V, benign = invert_by_halves(L.T, cut.leaf), is_benign(jnp.diagonal(L), diagonal)
         return L, lax.cond(benign, lambda: V, lambda: invert_by_solving(L.T)), benign
     V = invert_by_elimination(pivot, cut.leaf)
-    benign = is_benign(1 / jnp.diagonal(V))
+    benign = is_benign(1 / jnp.diagonal(V), diagonal)
     # Of a benign L, inversion reads only the diagonal.
     L = jnp.diag(1 / jnp.diagonal(V)) if invert else jnp.tril(matmul(pivot, V))
     return *lax.cond(benign, lambda: (L, V), by_solving), benign
@@ -229,23 +231,17 @@ def sweep(matrix: Symmetric, R: Array, cut: Tiling, *, invert: bool) -> Swept:
     )
 
 
-def upper_factor(swept: Swept, n: int) -> Array:
-    """Lᵀ as one `(n, n)` array, which is L in LAPACK's order. Its diagonal is NaN on failure."""
+def factor_rows(swept: Swept, start: int, stop: int) -> Array:
+    """L[start:stop, :stop]. Its diagonal is NaN on failure."""
     count, side = swept.solution.shape[:2]
-    rows, columns = tile_coordinates(count)
-    poison = jnp.where(jnp.eye(side, dtype=bool), 0 * swept.log_det, 0)
+    rows, columns = jnp.arange(start, stop, dtype=jnp.int32)[:, None], jnp.arange(stop)
     if count == 1:
-        return swept.tiles[0].T + poison
-
-    def place(U: Array, t: Array) -> tuple[Array, None]:
-        # A tile that overhangs is pulled inside. Its padding wraps round, to be overwritten.
-        corner = side * jnp.stack([columns[t], rows[t]])
-        start = jnp.minimum(corner, n - side)
-        tile = jnp.roll(_get(swept.tiles, t).T + poison, corner - start, axis=(0, 1))
-        return lax.dynamic_update_slice(U, tile, tuple(start)), None
-
-    empty = jnp.zeros((n, n), poison.dtype)
-    return lax.scan(place, empty, jnp.arange(len(rows)), reverse=True)[0]
+        L = swept.tiles[0, start:stop, :stop]
+    else:
+        across = jnp.arange(-(-stop // side), dtype=jnp.int32)
+        pieces = swept.tiles[_position(rows // side, across, count), rows % side]
+        L = jnp.where(rows >= columns, pieces.reshape(len(rows), -1)[:, :stop], 0)
+    return jnp.where(rows == columns, L + 0 * swept.log_det, L)
 
 
 def inverse_tile(swept: Swept, i: Array, j: Array) -> Array:

@@ -9,7 +9,8 @@ from jax import Array, lax
 from jaxgp.linalg import gaussian, information
 from jaxgp.linalg.conjugate import product
 from jaxgp.linalg.matrices import Explicit
-from jaxgp.linalg.primitives import cho_solve, inner, lengths, whiten
+from jaxgp.linalg.primitives import inner, lengths
+from jaxgp.linalg.strips import Strips
 from jaxgp.modules import evolve
 from jaxgp.solvers.base import Pose, Solver, require_memory
 from jaxgp.solvers.problem import Covariance, Problem
@@ -17,40 +18,41 @@ from jaxgp.solvers.state import Dual, Moments, State, left_out
 
 
 class DenseState(Dual):
-    """The factor U of UᵀU = K + diag(noise), and the weights (K + diag(noise))⁻¹ residual."""
+    """The Cholesky factor of A = K + diag(noise), and the weights A⁻¹ residual."""
 
-    cholesky: Array
+    cholesky: Strips
+
+    def ready_for(self, points: int) -> "DenseState":
+        return evolve(self, cholesky=self.cholesky.quickened(points))
 
     def remaining(self, problem: Problem, basis: Array, prior: Array) -> Array:
-        return prior - lengths(whiten(self.cholesky, basis), prior.ndim)
+        return prior - lengths(self.cholesky.whiten(basis), prior.ndim)
 
     def solve(self, problem: Problem, B: Array) -> Array:
-        return cho_solve(self.cholesky, B)
+        return self.cholesky.cho_solve(B)
 
     def extended(self, problem: Problem, start: Array, count: int) -> State:
-        n, old = len(problem.X), len(self.cholesky)
-        U = jnp.pad(self.cholesky, (0, n - old)) + jnp.diag(jnp.arange(n) >= old)
+        factor = self.cholesky.padded(len(problem.X))
         X, noise, live = (
             lax.dynamic_slice_in_dim(array, start, count)
             for array in (problem.X, problem.noise, problem.live)
         )
-        earlier = (jnp.arange(n) < start) & live[:, None]
-        border = whiten(U, jnp.where(earlier, self.basis(problem, X), 0))
+        earlier = (jnp.arange(factor.size) < start) & live[:, None]
+        border = factor.whiten(jnp.where(earlier, self.basis(problem, X), 0))
         schur = problem.kernel.square(X) - inner(border, border)
         diagonal = jnp.diagonal(schur) + noise + self.jitter
         corner, jitter = gaussian.cholesky(
             Explicit(schur, diagonal, problem.covariance().scale(), live)
         )
-        columns = lax.dynamic_update_slice_in_dim(border.T, corner, start, axis=0)
-        U = lax.dynamic_update_slice_in_dim(U, columns, start, axis=1)
-        return _solved(problem, U, jnp.maximum(self.jitter, jitter))
+        rows = lax.dynamic_update_slice_in_dim(border, corner.T, start, axis=1)
+        return _solved(problem, factor.replaced(start, rows), jnp.maximum(self.jitter, jitter))
 
 
-def _solved(problem: Problem, U: Array, jitter: Array) -> DenseState:
-    weights = cho_solve(U, problem.residual.T).T
-    quadratic, log_det = jnp.sum(problem.residual * weights), gaussian.log_determinant(U)
+def _solved(problem: Problem, factor: Strips, jitter: Array) -> DenseState:
+    weights = factor.cho_solve(problem.residual.T).T
+    quadratic, log_det = jnp.sum(problem.residual * weights), 2 * jnp.log(factor.diagonal()).sum()
     evidence = gaussian.normalise(quadratic, log_det, problem.residual, problem.mask)
-    return DenseState(evidence, jitter, weights, U)
+    return DenseState(evidence, jitter, weights, factor)
 
 
 class Dense(Solver):
@@ -62,7 +64,7 @@ class Dense(Solver):
         return gaussian.log_density(problem.covariance(), problem.residual)
 
     def condition(self, problem: Problem) -> State:
-        return _solved(problem, *gaussian.cholesky(problem.covariance()))
+        return _solved(problem, *gaussian.strips(problem.covariance()))
 
     def leave_one_out(self, problem: Problem) -> Moments:
         precision, weights = gaussian.precisions(problem.covariance(), problem.residual)
@@ -71,11 +73,11 @@ class Dense(Solver):
     def fitted(self, problem: Problem) -> tuple[Array, Array]:
         # Derivatives go through products with the matrix, in O(n²), and not through its factor.
         matrix = problem.covariance()
-        U, _ = gaussian.cholesky(lax.stop_gradient(matrix))
+        factor, _ = gaussian.strips(lax.stop_gradient(matrix))
         weights = lax.custom_linear_solve(
             lambda B: product(matrix, B, None),
             problem.residual.T,
-            lambda _, B: cho_solve(U, B),
+            lambda _, B: factor.cho_solve(B),
             symmetric=True,
         )
         return product(evolve(matrix, noise=0 * matrix.noise), weights, None).T, weights.T

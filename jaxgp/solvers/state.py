@@ -2,14 +2,14 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxgp.kernels.derivatives import along, slope_variance
 from jaxgp.linalg.gaussian import draw
-from jaxgp.linalg.primitives import matmul, paired
+from jaxgp.linalg.primitives import inner, paired
 from jaxgp.linalg.streaming import map_rows
 from jaxgp.modules import Module, evolve
 from jaxgp.solvers import paths
@@ -104,9 +104,15 @@ class Projection(State):
     def moments(self, problem: Problem, basis: Array, prior: Array) -> Moments:
         """The mean, and what the data leaves of the prior variances `(m,)` or covariance."""
 
+    def ready_for(self, points: int) -> Self:
+        """This state, with any work done that only pays for that many points."""
+        return self
+
     def _clamped(self, problem: Problem, describe: Callable, X: Array, full_cov: bool) -> Moments:
+        state = self.ready_for(len(X))
+
         def moments(rows: Array) -> Moments:
-            mean, spread = self.moments(problem, *describe(rows))
+            mean, spread = state.moments(problem, *describe(rows))
             is_variance = jnp.eye(len(rows), dtype=bool) if full_cov else True
             return mean, jnp.where(is_variance & (spread < 0), 0, spread)
 
@@ -147,11 +153,11 @@ class Expansion(Projection):
         """What the data leaves of the prior variances, or covariance."""
 
     def moments(self, problem: Problem, basis: Array, prior: Array) -> Moments:
-        return matmul(basis, self.weights), self.remaining(problem, basis, prior)
+        return inner(basis, self.weights.T), self.remaining(problem, basis, prior)
 
     def mean(self, problem: Problem, X: Array) -> Array:
         return map_rows(
-            lambda rows: matmul(self.basis(problem, rows), self.weights), X, len(self.weights)
+            lambda rows: inner(self.basis(problem, rows), self.weights.T), X, len(self.weights)
         )
 
 
@@ -171,10 +177,11 @@ class Dual(Expansion):
 
     def leave_one_out(self, problem: Problem) -> Moments:
         index, dtype = jnp.arange(len(problem.X)), problem.X.dtype
+        state = self.ready_for(len(index))
 
         def precision(rows: Array) -> Array:
             units = problem.masked((rows[:, None] == index).astype(dtype))
-            return -self.remaining(problem, units, jnp.zeros(len(rows), dtype))
+            return -state.remaining(problem, units, jnp.zeros(len(rows), dtype))
 
         diagonal = map_rows(precision, index, len(index), least=512)
         return left_out(problem.residual, self.weights, problem.masked(diagonal, 1))
