@@ -40,7 +40,9 @@ def cauchy(x: Any, z: Any, scale: Any) -> Any:
     return 1 / (1 + (((x - z) / scale) ** 2).sum())
 
 
-def _jax_call(case: Case, condition: Callable, ask: dict, *, bare: bool = False) -> Call:
+def _jax_call(
+    case: Case, condition: Callable, ask: dict, *, bare: bool = False, loop: bool = False
+) -> Call:
     """`condition(scale, noise, X, y)` gives a state, and each of `ask` takes that state and Z."""
     import jax
 
@@ -61,7 +63,8 @@ def _jax_call(case: Case, condition: Callable, ask: dict, *, bare: bool = False)
         function = ask["predict" if operation == "point" else operation]
         args = compiled(condition)(*args), Z
     if case.interface == "vmap":
-        function, args = jax.vmap(function), [np.stack([a] * BATCH) for a in args]
+        one, args = function, [np.stack([a] * BATCH) for a in args]
+        function = (lambda *a: jax.lax.map(lambda a: one(*a), a)) if loop else jax.vmap(one)
     args = args if case.interface == "bare" else jax.device_put(args)
     function = compiled(function)
 
@@ -213,8 +216,9 @@ def gpjax(case: Case) -> Call:
         "covariance": lambda p, Z: p(Z).covariance(),
         "sample": lambda p, Z: p(Z).sample(jax.random.key(0), (8,)),
     }
+    # Under `vmap` its batched LAPACK calls deadlock, so it loops.
     return _jax_call(
-        case, lambda s, v, X, y: model(s, v).condition(gpx.Dataset(X, y[:, None])), ask
+        case, lambda s, v, X, y: model(s, v).condition(gpx.Dataset(X, y[:, None])), ask, loop=True
     )
 
 

@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 from adapters import LIBRARIES, Case
 from common import Worker, measure, print_row, serve
-from tqdm import tqdm
 
 SMALL, LARGE = 83, 1531
 SHARED = ("evidence", "gradient", "condition", "mean", "predict", "point", "covariance", "sample")
@@ -58,7 +57,11 @@ def worker(library: str, case: list, first: bool) -> dict:
         return {}
     compiled, warm, result = measure(call, 0.06, first=first)
     time.sleep(0.03)  # Idle threads spin for a while, and would slow the next library.
-    return {"first": compiled, "warm": warm, "answer": float(np.abs(result).sum(dtype=float))}
+    return {
+        "first": compiled,
+        "warm": warm,
+        "answer": float(np.nansum(np.abs(result), dtype=float)),
+    }
 
 
 def row(case: Case, entrants: list[tuple[str, Worker]], rounds: int) -> list[Any]:
@@ -98,7 +101,10 @@ def main() -> None:
     chosen = [case for case in cases() if any(words <= set(map(str, case)) for words in wanted)]
     entrants = [("jaxgp", Worker(__file__, python)) for python in (sys.executable, *options.also)]
     entrants += [(name, Worker(__file__)) for name in options.peers]
-    rows = [row(case, entrants, options.rounds) for case in tqdm(chosen, disable=None)]
+    rows = []
+    for case in chosen:
+        rows.append(row(case, entrants, options.rounds))
+        print(*rows[-1], file=sys.stderr)
     also = [f"in {python} (ms)" for python in options.also]
     times = ["first (s)", "warm (ms)", *also, "peer", "its ms", "speed-up"]
     print_row([*Case._fields, *times], header=True)

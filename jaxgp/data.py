@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxgp import arrays
 from jaxgp.arrays import AnyArray, beside
-from jaxgp.modules import Module, evolve
+from jaxgp.modules import Module, assemble, evolve
 
 
 class Data(Module):
@@ -206,7 +206,9 @@ def observe(
         level = np.zeros(y.shape[1], dtype) if level is None else level
     y_var, exposure = (None if a is None else arrays.narrow(a, dtype) for a in (y_var, exposure))
     X, y = arrays.narrow(X, dtype, origin), arrays.narrow(y, dtype, level)
-    return Data(X, y, y_var, mask, origin, level, exposure)
+    return assemble(
+        Data, X=X, y=y, y_var=y_var, mask=mask, origin=origin, level=level, exposure=exposure
+    )
 
 
 def locate(X: Any, data: Data, columns: tuple[str, ...] | None = None) -> Array:

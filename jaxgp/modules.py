@@ -1,6 +1,5 @@
 """The pytree base: Equinox's, without its cost on each method call."""
 
-import copy
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -35,9 +34,13 @@ def pytree_method(function: M) -> M:
     return cast(M, _Method(cast(Callable, function)))
 
 
-def evolve(module: M, **changes: Any) -> M:
-    """A copy of a module with some fields replaced, without running its constructor."""
-    module = copy.copy(module)
-    for name, value in changes.items():
-        object.__setattr__(module, name, value)
+def assemble(kind: type[M], /, **fields: Any) -> M:
+    """A module from all its fields, without running its constructor."""
+    module = object.__new__(kind)
+    module.__dict__.update(fields)
     return module
+
+
+def evolve(module: M, /, **changes: Any) -> M:
+    """A copy of a module with some fields replaced, without running its constructor."""
+    return assemble(type(module), **vars(module) | changes)

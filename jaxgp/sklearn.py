@@ -28,14 +28,19 @@ def _key(random_state: Any) -> Array:
 
 def _padded(rows: np.ndarray) -> np.ndarray:
     """The rows with the last one repeated, so that nearby sizes share a compiled program."""
-    size = 1 if len(rows) == 1 else bucket(len(rows))
-    return rows[np.minimum(np.arange(size), len(rows) - 1)]
+    return rows if len(rows) == 1 else rows.take(np.arange(bucket(len(rows))), 0, mode="clip")
 
 
 def _numbers(X: Any) -> Any:
     """X with dates as days. scikit-learn would refuse them, or count in each array's own unit."""
     is_dates = isinstance(X, np.ndarray) and X.dtype.kind in "Mm"
     return arrays.as_real(X, "X") if is_dates or arrays.column_names(X) else X
+
+
+def _is_plain(array: Any, axes: int) -> bool:
+    """Whether it would pass scikit-learn's checks, which take longer than a small job does."""
+    is_floats = type(array) is np.ndarray and array.dtype == np.float64 and array.ndim == axes
+    return is_floats and array.size > 0 and np.isfinite(array).all()
 
 
 def _posterior(result: Fit | Posterior) -> Posterior:
@@ -66,16 +71,17 @@ class _Estimator(BaseEstimator):
 
     def _training_set(self, X: Any, y: Any, **checks: Any) -> tuple[np.ndarray, np.ndarray]:
         """Checks X and y, and records the features."""
-        checked = check_X_y(_numbers(X), y, dtype=np.float64, estimator=self, **checks)
+        checked = X, y
+        if not (_is_plain(X, 2) and _is_plain(y, 1) and len(X) == len(y)):
+            checked = check_X_y(_numbers(X), y, dtype=np.float64, estimator=self, **checks)
         validate_data(self, X, y, skip_check_array=True)
         return checked
 
     def _test_points(self, X: Any) -> np.ndarray:
         """Checks X against the recorded features."""
-        is_plain = type(X) is np.ndarray and X.dtype == np.float64 and X.size
-        is_plain = is_plain and X.shape[1:] == (getattr(self, "n_features_in_", None),)
-        if is_plain and not hasattr(self, "feature_names_in_") and np.isfinite(X).all():
-            return X  # scikit-learn's checks would take longer than a small prediction.
+        width = None if hasattr(self, "feature_names_in_") else getattr(self, "n_features_in_", 0)
+        if _is_plain(X, 2) and X.shape[1] == width:
+            return X
         check_is_fitted(self)
         points = check_array(_numbers(X), dtype=np.float64, ensure_all_finite=False, estimator=self)
         validate_data(self, X, reset=False, skip_check_array=True)

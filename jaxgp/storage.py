@@ -27,7 +27,7 @@ from jaxgp.data import Data
 from jaxgp.inference.evidence import require_room, require_success
 from jaxgp.inference.posterior import Posterior, condition
 from jaxgp.model import GP
-from jaxgp.modules import evolve
+from jaxgp.modules import assemble, evolve
 from jaxgp.parameters import Function, Mark, Parameterized, settle
 from jaxgp.tuning.fit import Fit
 
@@ -220,7 +220,7 @@ def _build(kind: type, values: dict[str, Any]) -> Any:
         if "role" in field.metadata and values[field.name] is None:  # The file predates it.
             values[field.name], mark = settle(None, field.metadata["role"], field.name)
             values["marks"] += ((field.name, mark),)
-    return evolve(object.__new__(kind), **values)
+    return assemble(kind, **values)
 
 
 def _conditioned(gp: GP, data: Data, used: Any, columns: tuple[str, ...] | None) -> Posterior:

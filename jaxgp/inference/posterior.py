@@ -18,7 +18,7 @@ from jaxgp.inference.programs import Conditioned, Prediction
 from jaxgp.kernels.base import terms
 from jaxgp.kernels.derivatives import require_smooth, too_rough
 from jaxgp.model import GP, count
-from jaxgp.modules import pytree_method
+from jaxgp.modules import assemble, evolve, pytree_method
 from jaxgp.solvers.state import State
 
 
@@ -250,7 +250,7 @@ class Posterior(Conditioned):
         data, state, used = programs.update(self, self.size, new, capacity)
         require_success(self.gp, state.evidence)
         is_full = self.used is None and arrays.is_traced(self, new)
-        return Posterior(self.gp, data, state, None if is_full else used, self.columns)
+        return evolve(self, data=data, state=state, used=None if is_full else used)
 
 
 class Paths(eqx.Module):
@@ -269,9 +269,8 @@ class Paths(eqx.Module):
 
 def condition(gp: GP, data: Data, used: int | None, columns: tuple[str, ...] | None) -> Posterior:
     """`posterior` for data that is already checked. A failure leaves NaN in it."""
-    size = None if used is None else jnp.asarray(np.int32(used))
-    data, state = programs.condition(gp, data)
-    return Posterior(gp, data, state, size, columns)
+    data, state, size = programs.condition(gp, data, None if used is None else np.int32(used))
+    return assemble(Posterior, gp=gp, data=data, state=state, used=size, columns=columns)
 
 
 def posterior(

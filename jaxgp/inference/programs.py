@@ -1,7 +1,7 @@
 """The compiled programs behind `Posterior`'s methods. Points are already checked and framed."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -171,9 +171,10 @@ def loo(model: Conditioned) -> Prediction:
 
 
 @jax.jit
-def condition(gp: GP, data: Data) -> tuple[Data, State]:
+def condition(gp: GP, data: Data, used: Any) -> tuple[Data, State, Array | None]:
+    """`data` and `used` come back on the device."""
     solver, problem = pose(gp, data)
-    return data, solver.condition(problem)
+    return data, solver.condition(problem), used
 
 
 @partial(jax.jit, static_argnums=3)
