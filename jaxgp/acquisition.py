@@ -18,7 +18,7 @@ from jax.scipy.stats import norm
 from jax.tree_util import Partial
 from jaxtyping import ArrayLike, Float
 
-from jaxgp.arrays import as_real, default_float, is_traced
+from jaxgp.arrays import ENABLE_X64, as_real, default_float, is_traced
 from jaxgp.inference.posterior import Posterior
 
 Score = Callable[[Any], Array]
@@ -141,4 +141,7 @@ def maximize(
         raise ValueError(f"lower has {len(low)} entries and upper {len(high)}; they must match.")
     if not is_traced(low, high) and not np.all((low < high) & np.isfinite(high - low)):
         raise ValueError(f"lower {low} must be finite and below upper {high} in {low.dtype}.")
+    is_narrow = not is_traced(low, high) and low.dtype == np.float32
+    if is_narrow and np.any(np.spacing(np.abs(low)) > 1e-3 * (high - low)):
+        raise ValueError(f"float32 cannot resolve the box from {low} to {high}. {ENABLE_X64}")
     return _maximize(score, low, high, key, (candidates, min(starts, candidates), steps))

@@ -49,7 +49,9 @@ class Data(Module):
         if self.mask is None:
             return self
         live = self.mask.any(axis=1)
-        X = jnp.where(live[:, None], self.X, jnp.nan_to_num(self.X[jnp.argmax(live)]))
+        # As a gather it runs once. XLA would repeat a `where` for each entry of the kernel matrix.
+        source = jnp.where(live, jnp.arange(len(live)), jnp.argmax(live))
+        X = jnp.where(live.any(), self.X, 0).at[source].get(mode="promise_in_bounds")
         y, y_var = jax.tree.map(lambda a: jnp.where(self.observed(), a, 0), (self.y, self.y_var))
         exposure = None if self.exposure is None else jnp.where(self.mask, self.exposure, 1)
         return evolve(self, X=X, y=y, y_var=y_var, exposure=exposure)
@@ -93,6 +95,11 @@ def as_exposure(value: Any, rows: int, outputs: int) -> AnyArray:
     if isinstance(array, np.ndarray):
         arrays.require((array > 0) & (array < np.inf), array, "exposure", "It must be positive.")
     return array
+
+
+def log_exposure(exposure: Array | None) -> Array | float:
+    """What an exposure adds to the latent values that a likelihood sees."""
+    return 0.0 if exposure is None else jnp.log(exposure)
 
 
 def as_outputs(y: Any) -> AnyArray:

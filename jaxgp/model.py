@@ -97,6 +97,11 @@ class GP(Parameterized):
 
     def framed(self, data: Data) -> "GP":
         """The same model in the dtype of the data, and with its offsets taken off."""
+        if data.X.dtype.itemsize > arrays.default_float().itemsize:
+            raise ValueError(
+                "This posterior holds float64, but JAX's x64 flag is off. Make the call inside "
+                "`with jax.enable_x64(True):`."
+            )
         gp = arrays.cast_floats(self, data.X.dtype)
         if data.origin is None or data.level is None:
             return gp

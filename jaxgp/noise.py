@@ -19,7 +19,7 @@ class Interpolated(Parameterized):
     spreads the knots over the data.
 
     Attributes:
-        knots: How many. Give each some twenty rows or more.
+        knots: How many.
         column: The position of the column.
         variance: The variance at each knot.
         center: The middle of the knots.
@@ -45,6 +45,11 @@ class Interpolated(Parameterized):
         place = ((x[self.column] - self.center) / self.span + 0.5).clip(0, 1) * (self.knots - 1)
         shares = jnp.maximum(1 - jnp.abs(place - jnp.arange(self.knots)), 0)
         return jnp.exp(jnp.sum(shares * jnp.log(self.variance)))
+
+    def default_prior(self, name: str) -> Array | float:
+        """Neighbours' log variances differ by N(0, 2²), or a knot with few rows could collapse."""
+        is_varied = name.endswith("variance") and self.variance.ndim
+        return -jnp.sum(jnp.diff(jnp.log(self.variance)) ** 2) / 8 if is_varied else 0.0
 
     def shifted(self, origin: Array) -> "Interpolated":
         """The same noise for inputs less `origin`."""

@@ -55,10 +55,9 @@ class Mark:
     def positive(self) -> bool:
         return self.role not in _SIGNED
 
-    @property
-    def placeholder(self) -> float:
-        """What an unset value evaluates as."""
-        return 1.0 if self.positive else 0.0
+    def placeholder(self, shape: tuple[int, ...] = ()) -> Any:
+        """What an unset value evaluates as. Mixing weights that were 0, or alike, would stay so."""
+        return np.tri(*shape) if self.role == "mixing" and shape else float(self.positive)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,13 +121,13 @@ def hyperparameter(role: Role, *, per_column: bool = False) -> Any:
     return eqx.field(default=None, metadata={"role": role, "per_column": per_column})
 
 
-def settle(given: Any, role: Role, name: str) -> tuple[Array, Mark]:
+def settle(given: Any, role: Role, name: str, shape: tuple[int, ...] = ()) -> tuple[Array, Mark]:
     """Checks a constructor's argument, and splits it into a leaf and a mark."""
     value, mark = (given.value, given.mark) if isinstance(given, Marked) else (given, Mark())
     mark = dataclasses.replace(
         mark, role=role, unset=value is None, fixed=mark.fixed or role in ("anchor", "span")
     )
-    value = as_real(mark.placeholder if value is None else value, name)
+    value = as_real(mark.placeholder(shape) if value is None else value, name)
     if is_traced(value):
         return (value if value.dtype.kind == "f" else value.astype(default_float())), mark
     require_finite(value, name, "")
@@ -161,13 +160,22 @@ class Parameterized(Module):
 
     marks: tuple[tuple[str, Mark], ...] = eqx.field(static=True, default=(), kw_only=True)
 
+    def default_prior(self, name: str) -> Array | float:
+        """The log prior of a hyperparameter that was given none."""
+        return 0.0
+
+    def unset_shape(self, name: str) -> tuple[int, ...]:
+        """The shape of a hyperparameter that is left out."""
+        return ()
+
     def __check_init__(self) -> None:
         # Unlike `__post_init__`, this also runs after a subclass's own constructor.
         marks = dict(self.marks)
         for field in dataclasses.fields(self):
             given = getattr(self, field.name)
             if "role" in field.metadata and not isinstance(given, Parameterized):
-                value, marks[field.name] = settle(given, field.metadata["role"], field.name)
+                role, shape = field.metadata["role"], self.unset_shape(field.name)
+                value, marks[field.name] = settle(given, role, field.name, shape)
                 object.__setattr__(self, field.name, value)
         object.__setattr__(self, "marks", tuple(marks.items()))
 

@@ -89,5 +89,9 @@ def unconstrain(gp: Any) -> tuple[dict[str, Array], Builder]:
 
 
 def log_prior(gp: Any) -> Array | float:
-    """The sum of the log priors given with `param`, at the natural values."""
-    return sum(jnp.sum(mark.prior(value)) for _, value, mark, _ in slots(gp) if mark.prior)
+    """The sum of the log priors at the natural values: those given with `param`, or defaults."""
+    return sum(
+        jnp.sum(mark.prior(value)) if mark.prior else owner.default_prior(name)
+        for name, value, mark, owner in slots(gp)
+        if mark.prior or not (owner is None or mark.fixed)
+    )

@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxgp.arrays import beside, is_traced
-from jaxgp.data import Data
+from jaxgp.data import Data, log_exposure
 from jaxgp.kernels import Derivatives
 from jaxgp.kernels.base import terms, walk
 from jaxgp.kernels.derivatives import too_rough
@@ -64,8 +64,7 @@ def pose(gp: GP, data: Data) -> tuple[Solver, Problem]:
         (noise, data.mask),
     )
     if not gp.is_gaussian:
-        offset = mean if data.exposure is None else mean + jnp.log(data.exposure)
-        solver = Laplace(solver, gp.likelihood, data.y, offset)
+        solver = Laplace(solver, gp.likelihood, data.y, mean + log_exposure(data.exposure))
     return solver, Problem(gp.kernel, data.X, residual, noise, mask)
 
 

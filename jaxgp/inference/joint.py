@@ -7,7 +7,7 @@ from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxgp.arrays import beside
-from jaxgp.data import Data
+from jaxgp.data import Data, log_exposure
 from jaxgp.inference.evidence import pose, prepare, require_success
 from jaxgp.kernels.outputs import stacked
 from jaxgp.linalg import gaussian
@@ -41,8 +41,8 @@ class LogJointDensity(eqx.Module):
 
     @jax.jit
     def __call__(self, white: Array) -> Float[Array, ""]:
-        data, f = self.data.cleaned(), self._framed(white)
-        f += 0 if data.exposure is None else jnp.log(data.exposure)
+        data = self.data.cleaned()
+        f = self._framed(white) + log_exposure(data.exposure)
         noise = pose(self.gp, data)[1].noise.reshape(len(f), -1)
         terms = self.gp.framed(data).likelihood.log_density(data.y, f, noise)
         return jnp.sum(terms, where=data.observed()) + jax.scipy.stats.norm.logpdf(white).sum()

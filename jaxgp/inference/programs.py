@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgp.data import Data
+from jaxgp.data import Data, log_exposure
 from jaxgp.inference.evidence import pose
 from jaxgp.kernels.base import terms
 from jaxgp.kernels.derivatives import along
@@ -87,31 +87,28 @@ def predict(model: Conditioned, X: Array, full_cov: bool, include_noise: bool) -
     return _prediction(model, mean + _prior_mean(model, X), covariance)
 
 
-def _through_likelihood(model: Conditioned, method: str, *columns: Array) -> Array:
-    """A likelihood's method on arrays with a row for each point. Quadrature takes room."""
+def _through_likelihood(
+    model: Conditioned, method: str, moments: Moments, noise: Array, exposure: Any, *y: Array
+) -> Any:
+    """A likelihood's method, from the latent moments of many points. Quadrature takes room."""
     function = getattr(model.gp.framed(model.data).likelihood, method)
-    rows = jnp.stack(jnp.broadcast_arrays(*columns), axis=1)
+    columns = jnp.broadcast_arrays(*y, moments[0] + log_exposure(exposure), moments[1], noise)
+    rows = jnp.stack(columns, axis=1, dtype=moments[0].dtype)
     return map_rows(lambda rows: function(*rows.swapaxes(0, 1)), rows, 512 * rows.shape[2])
-
-
-def _exposed(mean: Array, exposure: Array | None) -> Array:
-    return mean if exposure is None else mean + jnp.log(exposure).astype(mean.dtype)
 
 
 @jax.jit
 def observation(model: Conditioned, X: Array, exposure: Array | None) -> Prediction:
-    mean, variance = _latent(model, X)
-    moments = _exposed(mean, exposure), variance, _noise(model, X)
-    return _prediction(model, *_through_likelihood(model, "moments", *moments))
+    found = _through_likelihood(model, "moments", _latent(model, X), _noise(model, X), exposure)
+    return _prediction(model, *found)
 
 
 @jax.jit
 def log_predictive(model: Conditioned, new: Data) -> Array:
     new = new.cleaned()
-    mean, variance = _latent(model, new.X, raw=False)
+    moments = _latent(model, new.X, raw=False)
     noise = _noise(model, new.X) + (0 if new.y_var is None else new.y_var)
-    moments = _exposed(mean, new.exposure), variance, noise
-    densities = _through_likelihood(model, "log_predictive", new.y, *moments)
+    densities = _through_likelihood(model, "log_predictive", moments, noise, new.exposure, new.y)
     return squeezed(jnp.where(new.observed(), densities, 0))
 
 
@@ -163,11 +160,11 @@ def components(model: Conditioned, X: Array) -> list[Prediction]:
 def loo(model: Conditioned) -> Prediction:
     problem, data = _problem(model), model.data.cleaned()
     mean, variance = model.state.leave_one_out(problem)
-    mean, variance = _by_output(mean + _prior_mean(model, problem.X), variance)
+    moments = _by_output(mean + _prior_mean(model, problem.X), variance)
     if not model.gp.is_gaussian:
-        moments = _exposed(mean, data.exposure), variance, problem.noise.reshape(len(mean), -1)
-        mean, variance = _through_likelihood(model, "moments", *moments)
-    return _prediction(model, *(jnp.where(data.observed(), a, jnp.nan) for a in (mean, variance)))
+        noise = problem.noise.reshape(len(mean), -1)
+        moments = _through_likelihood(model, "moments", moments, noise, data.exposure)
+    return _prediction(model, *(jnp.where(data.observed(), a, jnp.nan) for a in moments))
 
 
 @jax.jit

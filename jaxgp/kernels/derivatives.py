@@ -86,9 +86,14 @@ class Derivatives(Kernel):
         return evolve(self, kernel=self.kernel.shifted(origin))
 
 
+def split_labels(rows: Array) -> tuple[Array, Array]:
+    """The points and the outputs' numbers, of rows that end in the latter."""
+    return rows[:, :-1], rows[:, -1].astype(jnp.int32)
+
+
 def _observed(function: Callable[[Array], Array], rows: Array) -> Array:
     """What rows labelled 0 for a value, and k + 1 for a slope along column k, see of a function."""
-    X, label = rows[:, :-1], rows[:, -1].astype(jnp.int32)
+    X, label = split_labels(rows)
     return jnp.where(label[:, None] == 0, function(X), along(function, label - 1)(X))
 
 
@@ -101,7 +106,7 @@ class Slopes(Kernel):
         return _observed(lambda X: _observed(lambda Z: self.kernel.cross(X, Z).T, Z).T, X)
 
     def diagonal(self, X: Array) -> Array:
-        X, label = X[:, :-1], X[:, -1].astype(jnp.int32)
+        X, label = split_labels(X)
         slopes = slope_variance(self.kernel, X, jnp.maximum(label - 1, 0))
         return jnp.where(label == 0, self.kernel.diagonal(X), slopes)
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxgp.arrays import cast_floats
 from jaxgp.kernels.base import Constant, Kernel, Product, Sum, terms, walk
-from jaxgp.kernels.derivatives import Derivatives, Slopes
+from jaxgp.kernels.derivatives import Derivatives, Slopes, split_labels
 from jaxgp.kernels.expansions import multiplied, signed_sums
 from jaxgp.linalg.primitives import inner
 from jaxgp.parameters import fixed, hyperparameter
@@ -50,6 +50,9 @@ class Coregion(Kernel):
         self.outputs, self.rank, self.variance = int(outputs), int(rank), variance
         self.mixing = fixed(0.0) if rank == 0 else mixing
 
+    def unset_shape(self, name: str) -> tuple[int, ...]:
+        return {"mixing": (self.outputs, self.rank), "variance": (self.outputs,)}[name]
+
     def parts(self) -> tuple[Array, Array]:
         """Vectors over the outputs, as columns, and the variances of their weights."""
         shape = (self.outputs, self.rank)
@@ -79,10 +82,6 @@ class Coregion(Kernel):
         return True
 
 
-def _split(rows: Array) -> tuple[Array, Array]:
-    return rows[:, :-1], rows[:, -1].astype(jnp.int32)
-
-
 class Separable(Kernel):
     """B[i, j] · kernel(x, z), on the rows (x, i) and (z, j)."""
 
@@ -90,25 +89,29 @@ class Separable(Kernel):
     kernel: Kernel
 
     def cross(self, X: Array, Z: Array) -> Array:
-        (X, i), (Z, j), (vectors, variances) = _split(X), _split(Z), self.coregion.parts()
+        (X, i), (Z, j), (vectors, variances) = (
+            split_labels(X),
+            split_labels(Z),
+            self.coregion.parts(),
+        )
         # As a product, its derivative needs no scatter.
         return inner(vectors[i] * variances, vectors[j]) * self.kernel.cross(X, Z)
 
     def diagonal(self, X: Array) -> Array:
-        X, i = _split(X)
+        X, i = split_labels(X)
         return self.coregion.matrix[i, i] * self.kernel.diagonal(X)
 
     def white(self, X: Array) -> Array:
-        X, i = _split(X)
+        X, i = split_labels(X)
         return self.coregion.matrix[i, i] * self.kernel.white(X)
 
     def random_features(self, key: Array, X: Array, count: int) -> Array:
-        (X, i), keys = _split(X), jax.random.split(key)
+        (X, i), keys = split_labels(X), jax.random.split(key)
         shares = signed_sums(keys[0], *self.coregion.parts(), count)
         return shares[i] * self.kernel.random_features(keys[1], X, count)
 
     def features(self, X: Array) -> tuple[Array, Array]:
-        (X, i), (vectors, variances) = _split(X), self.coregion.parts()
+        (X, i), (vectors, variances) = split_labels(X), self.coregion.parts()
         return multiplied([(vectors[i], variances), self.kernel.features(X)])
 
 

@@ -136,16 +136,8 @@ def whiten(U: Array, B: Array, *, transpose: bool = False) -> Array:
 
 
 def cho_solve(U: Array, B: Array) -> Array:
-    """(UᵀU)⁻¹b for each row b of B. Differentiable."""
-
-    def solve(_: Any, B: Array) -> Array:
-        def run(whole: bool) -> Array:
-            if whole:
-                return batch_safely(lambda U, B: jsl.cho_solve((U.T, True), B.T).T)(U, B)
-            return whiten(U, whiten(U, B), transpose=True)
-
-        return per_platform(run, lambda plan: len(U) <= plan.solve)
-
+    """(UᵀU)⁻¹b for each row b of B, for a small U. Differentiable."""
+    solve = batch_safely(lambda U, B: jsl.cho_solve((U.T, True), B.T).T)
     return lax.custom_linear_solve(
-        lambda X: matmul(inner(X, U), U), B.reshape(-1, len(U)), solve, symmetric=True
-    ).reshape(B.shape)
+        lambda X: matmul(inner(X, U), U), B, lambda _, B: solve(U, B), symmetric=True
+    )

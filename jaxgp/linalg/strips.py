@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,7 +16,6 @@ from jax import Array, lax
 from jaxgp.linalg.blocks import is_benign
 from jaxgp.linalg.platforms import even_split
 from jaxgp.linalg.primitives import cho_solve, inner, lengths, matmul, whiten
-from jaxgp.modules import Module, evolve
 
 _WHOLE, _NARROWEST, _MOST = 512, 384, 6  # Each strip adds to the time spent compiling.
 
@@ -29,7 +29,7 @@ def _edges(n: int) -> list[tuple[int, int]]:
     return list(pairwise([*range(0, n, side), n]))
 
 
-class Strips(Module):
+class Strips(eqx.Module):
     """The lower triangular L of L Lᵀ = A.
 
     Attributes:
@@ -89,7 +89,9 @@ class Strips(Module):
 
         if solves < 4 * len(self.corners[0]):
             return self
-        return evolve(self, inverses=tuple(map(invert, lax.stop_gradient(self.corners))))
+        return Strips(
+            self.borders, self.corners, tuple(map(invert, lax.stop_gradient(self.corners)))
+        )
 
     def diagonal(self) -> Array:
         """L's diagonal."""

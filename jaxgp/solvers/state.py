@@ -94,7 +94,8 @@ class Projection(State):
 
     def basis(self, problem: Problem, X: Array, term: int | None = None) -> Array:
         """Those covariances, with a row for each point."""
-        return problem.masked(problem.term(term).cross(X, problem.X))
+        values = problem.term(term).cross(X, problem.X)
+        return values if problem.mask is None else values * problem.mask
 
     def width(self, problem: Problem) -> int:
         """How many columns the basis has."""

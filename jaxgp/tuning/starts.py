@@ -11,7 +11,7 @@ from jaxtyping import ArrayLike
 
 from jaxgp import kernels, means
 from jaxgp.arrays import beside
-from jaxgp.data import Data
+from jaxgp.data import Data, log_exposure
 from jaxgp.inference.evidence import pose, prepare
 from jaxgp.kernels.base import Kernel, Mapped, On
 from jaxgp.kernels.oscillating import SHO
@@ -132,8 +132,7 @@ def _noise(gp: GP, scales: Scales, variances: Array) -> Any:
 
 def _heights(gp: GP, data: Data) -> tuple[Array, Array, Array]:
     """Rough latent values, and each output's centre and the deviation for the kernel to explain."""
-    latent = gp.framed(data).likelihood.latent(data.y)
-    latent -= 0 if data.exposure is None else jnp.log(data.exposure)
+    latent = gp.framed(data).likelihood.latent(data.y) - log_exposure(data.exposure)
     centre, deviation = moments(latent, data.observed())
     mean_marks = [slot.mark for slot in slots(gp) if slot.name.startswith("mean")]
     if not any(mark.role == "level" and not mark.fixed for mark in mean_marks):
@@ -204,7 +203,7 @@ def fill(gp: GP, typical: list[Typical]) -> GP:
         if not slot.mark.unset:
             return slot.value
         # A value that has been trained or replaced since it was left unset counts as given.
-        untouched = jnp.all(slot.value == slot.mark.placeholder)
+        untouched = jnp.all(slot.value == slot.mark.placeholder(slot.value.shape))
         return jnp.where(untouched, found.value, slot.value).astype(slot.value.dtype)
 
     return all_set(jax.tree.unflatten(jax.tree.structure(gp), map(choose, slots(gp), typical)))
