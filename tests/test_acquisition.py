@@ -83,3 +83,8 @@ def test_maximize_compiles_once_for_changing_posteriors(compilations):
 def test_misuse_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_a_box_that_float32_cannot_resolve_is_refused():
+    with jax.enable_x64(False), pytest.raises(ValueError, match="jax_enable_x64"):
+        acquisition.maximize(lambda X: X[:, 0], 2_460_000, 2_460_001, KEY)

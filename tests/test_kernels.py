@@ -12,6 +12,7 @@ from sklearn.gaussian_process import kernels as sk
 
 import jaxgp
 from jaxgp import kernels as k
+from jaxgp.kernels.elementary import log1p, sine
 from jaxgp.linalg.distances import squared_distances
 
 
@@ -210,3 +211,22 @@ def test_distances_in_many_columns_keep_their_digits(gap, dtype):
     expected = np.linalg.norm(X[:, None].astype(float) - Z, axis=2) ** 2
     found = squared_distances(X, Z, jnp.ones(40, dtype))
     np.testing.assert_allclose(found, expected, rtol=32 * np.finfo(dtype).eps)
+
+
+def test_our_sine_and_logarithm_are_good_to_rounding(dtype):
+    eps, sizes = np.finfo(dtype).eps, np.geomspace(1e-20, 1e30, 4001).astype(dtype)
+    np.testing.assert_allclose(jax.jit(log1p)(sizes), np.log1p(sizes.astype(float)), 3 * eps)
+    edges = np.array([0, np.inf, np.nan], dtype)
+    np.testing.assert_array_equal(jax.jit(log1p)(edges), edges)
+    angles = np.r_[sizes[sizes < 1e4], np.linspace(-50, 50, 999, dtype=dtype)]
+    for ours, exact in ((sine, np.sin), (jax.vmap(jax.grad(sine)), np.cos)):
+        error = np.abs(jax.jit(ours)(angles) - exact(angles.astype(float)))
+        assert np.all(error <= 2 * eps * (np.abs(angles) + (exact is np.cos)))
+
+
+@pytest.mark.parametrize("change", [0, 1e-4, 1], ids=["same", "close in pairs", "apart"])
+def test_distances_between_equally_many_wide_points(change, dtype, rng):
+    X = rng.normal(size=(40, 64)).astype(dtype)
+    Z = (X + change * rng.normal(size=X.shape)).astype(dtype)
+    found = squared_distances(X, Z, jnp.ones(64, dtype))
+    np.testing.assert_allclose(found, cdist(X, Z, "sqeuclidean"), 30 * np.finfo(dtype).eps)

@@ -238,3 +238,11 @@ def test_labels_have_no_noise():
         jaxgp.GP(k.RBF(), 0.1, likelihood=Bernoulli())
     with pytest.raises(ValueError, match="no y_var"):
         jaxgp.posterior(jaxgp.GP(k.RBF(), likelihood=Bernoulli()), [0], [1], y_var=0.1)
+
+
+def test_a_knot_with_few_rows_does_not_collapse(rng):
+    gp = jaxgp.GP(k.RBF(), jaxgp.noise.Interpolated())
+    for _ in range(12):
+        x = rng.uniform(0, 6, 30)
+        fit = jaxgp.optimize_hyperparams(gp, x, np.sin(x) + 0.2 * rng.normal(size=30))
+        assert fit.gp.noise_variance.variance.min() > 0.2**2 / 100

@@ -223,3 +223,10 @@ def test_rough_kernels_are_refused_by_name(kernel, name):
 def test_refusals(kernel, y, mask, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jaxgp.log_marginal_likelihood(jaxgp.GP(kernel()), X, y, mask=mask)
+
+
+def test_unset_mixing_weights_can_be_trained_apart(rng):
+    free, build = jaxgp.unconstrain(jaxgp.GP(k.Coregion(3) * k.RBF()))
+    X, y = rng.normal(size=8), rng.normal(size=(8, 3))
+    slopes = jax.grad(lambda free: jaxgp.log_marginal_likelihood(build(free), X, y))(free)
+    assert len(np.unique(np.append(slopes["kernel.parts.0.mixing"], 0))) == 7

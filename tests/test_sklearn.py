@@ -149,3 +149,8 @@ def test_the_classifier_needs_no_scaler_and_survives_joblib(tmp_path):
     raw = joblib.load(tmp_path / "classifier").predict_proba(NEW * scale + shift)
     scaled = make_pipeline(StandardScaler(), GPClassifier()).fit(X, Y > 0)
     assert_close(raw, scaled.predict_proba(NEW), 1e-4)
+
+
+def test_its_posterior_is_refused_while_x64_is_off():
+    with jax.enable_x64(False), pytest.raises(ValueError, match="enable_x64"):
+        untuned().fit(X, Y).posterior_.predict(NEW)

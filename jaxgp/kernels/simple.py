@@ -10,7 +10,7 @@ from jax import Array
 from jaxgp.kernels.base import Kernel, Stationary, per_column, scalar
 from jaxgp.kernels.expansions import multiplied, signed_sums
 from jaxgp.linalg.modes import Modes
-from jaxgp.linalg.primitives import inner, matmul
+from jaxgp.linalg.primitives import inner
 from jaxgp.modules import evolve
 from jaxgp.parameters import hyperparameter
 
@@ -57,7 +57,7 @@ class DotProduct(Kernel):
 
     def diagonal(self, X: Array) -> Array:
         offsets, variances = DotProduct.features(self, X)
-        return self.profile(matmul(offsets**2, variances))
+        return self.profile(inner(offsets**2, variances[None])[:, 0])
 
     def features(self, X: Array) -> tuple[Array, Array]:
         return X - per_column(self.center, X, "center"), per_column(self.variance, X, "variance")
