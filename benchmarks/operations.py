@@ -1,8 +1,8 @@
 """Each public operation through each interface, beside its fastest peer, with the worst gap first.
 
-The kernels and sizes are ones that nothing was tuned to. Each library has a process of its own. They
-take turns at each case, so that all meet the same machine, and their answers are checked against
-ours. Install the `peers` extra.
+The kernels and sizes are ones that nothing was tuned to. Each library has a process of its own.
+They take turns at each case, so that all meet the same machine, and their answers are checked
+against ours. Install the `peers` extra.
 """
 
 import argparse
@@ -64,24 +64,26 @@ def worker(library: str, case: list, first: bool) -> dict:
     }
 
 
+def _agree(case: Case, ours: float, theirs: float) -> bool:
+    """Draws differ by design, and so do the estimates of two iterative solvers."""
+    tolerance = 0.1 if case.solver == "Iterative" else 1e-6 if case.dtype == "float64" else 2e-2
+    return case.operation == "sample" or abs(theirs / ours - 1) < tolerance
+
+
 def row(case: Case, entrants: list[tuple[str, Worker]], rounds: int) -> list[Any]:
-    """Each library's best round. One that is far behind has only the first."""
-    found = [ask(library=name, case=case, first=True) for name, ask in entrants]
-    ours = [times for (name, _), times in zip(entrants, found, strict=True) if name == "jaxgp"]
-    for (name, _), times in zip(entrants, found, strict=True):
+    """Each library's best round. A peer that is far behind has only the first."""
+    asked = [(name, ask, ask(library=name, case=case, first=True)) for name, ask in entrants]
+    found = [entry for entry in asked if entry[2]]
+    ours = [times for name, _, times in found if name == "jaxgp"]
+    peers = {name: times for name, _, times in found if name != "jaxgp"}
+    for name, _, times in found:
         if "failed" in times:
             sys.exit(f"{name} failed on {case}: {times['failed']}")
-        # Draws differ by design, and so do the estimates of two iterative solvers.
-        tolerance = 1e-6 if case.dtype == "float64" and case.solver != "Iterative" else 5e-2
-        if times and case.operation != "sample":
-            if not abs(times["answer"] / ours[0]["answer"] - 1) < tolerance:
-                print(f"{name} disagrees on {case}: {times}, {ours[0]}", file=sys.stderr)
-    peers = {name: t for (name, _), t in zip(entrants, found, strict=True) if t and name != "jaxgp"}
+        if not _agree(case, ours[0]["answer"], times["answer"]):
+            print(f"{name} disagrees on {case}: {times}, {ours[0]}", file=sys.stderr)
     pace = min((times["warm"] for times in peers.values()), default=0)
-    for _, ((name, ask), times) in itertools.product(
-        range(rounds - 1), zip(entrants, found, strict=True)
-    ):
-        if times and (name == "jaxgp" or times["warm"] < min(2 * pace, 2)):
+    for name, ask, times in found * (rounds - 1):
+        if name == "jaxgp" or times["warm"] < 2 * pace:
             times["warm"] = min(times["warm"], ask(library=name, case=case, first=False)["warm"])
     cells = [*case, ours[0]["first"], *(1e3 * times["warm"] for times in ours)]
     if not peers:
@@ -95,7 +97,7 @@ def main() -> None:
     parser.add_argument("words", nargs="*", help="only the cases with these fields, as in mean+83")
     parser.add_argument("--peers", nargs="*", choices=LIBRARIES, default=list(LIBRARIES)[1:])
     parser.add_argument("--also", nargs="*", default=[], help="other Pythons to run jaxgp in")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
     wanted = [set(word.split("+")) for word in options.words] or [set()]
     chosen = [case for case in cases() if any(words <= set(map(str, case)) for words in wanted)]

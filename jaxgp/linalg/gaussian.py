@@ -111,7 +111,7 @@ def _strips_jvp(primals: tuple, tangents: tuple) -> tuple:
 
 
 def strips(matrix: Symmetric) -> tuple[Strips, Array]:
-    """`cholesky`, in half the memory and in the form that is quickest to solve with."""
+    """`cholesky`, in the form that is quickest to solve with."""
     factor, level = _strips(matrix)
     return factor, level * matrix.scale()
 

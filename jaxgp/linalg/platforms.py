@@ -69,6 +69,14 @@ PLANS = {
     ),
 }
 
+# From this many terms a sum beats a product with a vector. Only a CPU tells them apart.
+LONG_SUM = 100_000
+
+
+def strip_rows(n: int) -> int:
+    """The height of a stored factor's strips. It sets shapes, so all platforms share it."""
+    return n if n <= 512 else even_split(n, max(384, -(-n // 6)))
+
 
 def per_platform(function: Callable[[Any], T], choose: Callable[[Plan], Any]) -> T:
     """Returns `function(choose(plan))` for the platform that the program is compiled for.

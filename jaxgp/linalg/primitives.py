@@ -10,27 +10,23 @@ import jax.scipy.linalg as jsl
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxgp.linalg.platforms import even_split, per_platform
+from jaxgp.linalg.platforms import LONG_SUM, even_split, per_platform
 
 # Accelerators round the operands of a float32 product unless told otherwise.
 matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
-# On a CPU, XLA's sums wake threads, and its products with a vector are slow. They cross about here.
-_MANY = 100_000
-
-
 def inner(A: Array, B: Array) -> Array:
     """A Bᵀ, with no transposed copy."""
-    if 1 in (len(A), len(B)) and max(A.size, B.size) > _MANY:
+    if 1 in (len(A), len(B)) and max(A.size, B.size) > LONG_SUM:
         return jnp.sum(A * B, axis=1).reshape(len(A), len(B))
     return lax.dot_general(A, B, (((1,), (1,)), ((), ())), precision=lax.Precision.HIGHEST)
 
 
 def row_sums(A: Array) -> Array:
     """The sum of each row."""
-    return A.sum(axis=1) if A.size > _MANY else matmul(A, jnp.ones(A.shape[1], A.dtype))
+    return A.sum(axis=1) if A.size > LONG_SUM else matmul(A, jnp.ones(A.shape[1], A.dtype))
 
 
 def spread(value: Array, rows: int, columns: int) -> Array:

@@ -1,7 +1,7 @@
 """A Cholesky factor held as strips of rows, so that solving with it is mostly matrix products.
 
 XLA copies a slice before it multiplies by it, and from JAX 0.12 a whole matrix before LAPACK sees
-it. Strips are arrays of their own: nothing is copied, and the empty triangle is not stored.
+it. Strips are arrays of their own: little is copied, and the empty triangle is not stored.
 """
 
 from collections.abc import Callable
@@ -14,10 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgp.linalg.blocks import is_benign
-from jaxgp.linalg.platforms import even_split
+from jaxgp.linalg.platforms import strip_rows
 from jaxgp.linalg.primitives import cho_solve, inner, lengths, matmul, whiten
-
-_WHOLE, _NARROWEST, _MOST = 512, 384, 6  # Each strip adds to the time spent compiling.
 
 # From a and b to L[a:b, :b].
 Rows = Callable[[int, int], Array]
@@ -25,8 +23,7 @@ Rows = Callable[[int, int], Array]
 
 def _edges(n: int) -> list[tuple[int, int]]:
     """The rows of each strip."""
-    side = n if n <= _WHOLE else even_split(n, max(_NARROWEST, -(-n // _MOST)))
-    return list(pairwise([*range(0, n, side), n]))
+    return list(pairwise([*range(0, n, strip_rows(n)), n]))
 
 
 class Strips(eqx.Module):
@@ -113,9 +110,10 @@ class Strips(eqx.Module):
 
     def _backward(self, _: Callable, B: Array) -> Array:
         pieces = []
-        for k, (a, _b) in reversed(list(enumerate(_edges(self.size)))):
+        for k, border in reversed(list(enumerate(self.borders))):
+            a = border.shape[1]
             pieces.append(self._divide(k, B[:, a:], transpose=True))
-            B = B[:, :a] - matmul(pieces[-1], self.borders[k])
+            B = B[:, :a] - matmul(pieces[-1], border)
         return jnp.hstack(pieces[::-1])
 
     def _times(self, X: Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxgp.linalg import gaussian, information
 from jaxgp.linalg.conjugate import product
 from jaxgp.linalg.matrices import Explicit
-from jaxgp.linalg.primitives import inner, lengths
+from jaxgp.linalg.primitives import inner, lengths, whiten
 from jaxgp.linalg.strips import Strips
 from jaxgp.modules import evolve
 from jaxgp.solvers.base import Pose, Solver, require_memory
@@ -73,11 +73,11 @@ class Dense(Solver):
     def fitted(self, problem: Problem) -> tuple[Array, Array]:
         # Derivatives go through products with the matrix, in O(n²), and not through its factor.
         matrix = problem.covariance()
-        factor, _ = gaussian.strips(lax.stop_gradient(matrix))
+        U, _ = gaussian.cholesky(lax.stop_gradient(matrix))  # Strips would take longer to compile.
         weights = lax.custom_linear_solve(
             lambda B: product(matrix, B, None),
             problem.residual.T,
-            lambda _, B: factor.cho_solve(B),
+            lambda _, B: whiten(U, whiten(U, B), transpose=True),
             symmetric=True,
         )
         return product(evolve(matrix, noise=0 * matrix.noise), weights, None).T, weights.T
@@ -96,7 +96,7 @@ class Dense(Solver):
     def check(self, rows: int, dtype: np.dtype) -> None:
         require_memory(
             self,
-            1.6 * rows**2 * dtype.itemsize,
+            1.75 * rows**2 * dtype.itemsize,
             f"{rows:,} rows",
             "For one column use solver=solvers.StateSpace(). Otherwise use solvers.Inducing(512), "
             "which is quick but approximate, or solvers.Iterative().",
