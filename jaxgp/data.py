@@ -51,7 +51,7 @@ class Data(Module):
         live = self.mask.any(axis=1)
         # As a gather it runs once. XLA would repeat a `where` for each entry of the kernel matrix.
         source = jnp.where(live, jnp.arange(len(live)), jnp.argmax(live))
-        X = jnp.where(live.any(), self.X, 0).at[source].get(mode="promise_in_bounds")
+        X = jnp.where(live.any(), self.X, jnp.nan_to_num(self.X))[source]
         y, y_var = jax.tree.map(lambda a: jnp.where(self.observed(), a, 0), (self.y, self.y_var))
         exposure = None if self.exposure is None else jnp.where(self.mask, self.exposure, 1)
         return evolve(self, X=X, y=y, y_var=y_var, exposure=exposure)

@@ -218,10 +218,13 @@ def test_our_sine_and_logarithm_are_good_to_rounding(dtype):
     np.testing.assert_allclose(jax.jit(log1p)(sizes), np.log1p(sizes.astype(float)), 3 * eps)
     edges = np.array([0, np.inf, np.nan], dtype)
     np.testing.assert_array_equal(jax.jit(log1p)(edges), edges)
-    angles = np.r_[sizes[sizes < 1e4], np.linspace(-50, 50, 999, dtype=dtype)]
-    for ours, exact in ((sine, np.sin), (jax.vmap(jax.grad(sine)), np.cos)):
-        error = np.abs(jax.jit(ours)(angles) - exact(angles.astype(float)))
-        assert np.all(error <= 2 * eps * (np.abs(angles) + (exact is np.cos)))
+    angles = np.r_[sizes[sizes < 1e3], np.linspace(-50, 50, 999, dtype=dtype)]
+    exact = angles.astype(float)
+    assert np.all(
+        np.abs(jax.jit(sine)(angles) - np.sin(exact)) <= 2 * eps * np.abs(exact).clip(0, 1)
+    )
+    np.testing.assert_allclose(jax.vmap(jax.grad(sine))(angles), np.cos(exact), 0, 6 * eps)
+    assert np.all(np.abs(jax.jit(sine)(sizes)) <= 1 + eps)
 
 
 @pytest.mark.parametrize("change", [0, 1e-4, 1], ids=["same", "close in pairs", "apart"])

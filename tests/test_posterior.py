@@ -253,3 +253,9 @@ def test_each_bare_call_compiles_one_program(compilations):
         posterior.mean(X), posterior.predict(X), posterior.loo(), posterior.gradient(X)
         posterior.sample(key, X), posterior.components(X), posterior.update(X[:1], y[:1])
     assert len(seen) == 9
+
+
+def test_with_every_row_masked_the_prior_returns():
+    gp = jaxgp.GP(k.Warp(jnp.log, k.RBF(variance=2.0)), mean=3.0)
+    posterior = jaxgp.posterior(gp, [1.0], [np.nan], mask=[False], capacity=4)
+    assert_close(posterior.predict([5.0]), (np.array([3.0]), np.array([2.0])), 1e-15)

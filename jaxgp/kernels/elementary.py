@@ -7,22 +7,26 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
+# π in two parts, of which the first has so few bits that its multiples are exact.
+_PI = 3.140625, 9.676535897932384626e-4
+
+
 @jax.custom_jvp
 def sine(angle: Array) -> Array:
-    """sin. A large angle is reduced with an error no greater than its own rounding."""
-    turns = jnp.round(angle / jnp.pi)
-    rest, series = angle - jnp.pi * turns, jnp.ones_like(angle)
+    """sin. Past a thousand, its error grows, but stays below the angle's own rounding."""
+    turns, series = jnp.round(angle / jnp.pi), jnp.ones_like(angle)
+    rest = (angle - turns * _PI[0] - turns * _PI[1]).clip(-2, 2)
     for k in range(20, 0, -2):
         series = 1 - series * rest**2 * (1 / (k * (k + 1)))
     return jnp.where(jnp.round(turns / 2) == turns / 2, rest, -rest) * series
 
 
-sine.defjvps(lambda change, _, angle: change * sine(angle + jnp.pi / 2))
-
-
 def cosine(angle: Array) -> Array:
     """cos."""
     return 1 - 2 * sine(angle / 2) ** 2
+
+
+sine.defjvps(lambda change, _, angle: change * cosine(angle))
 
 
 @jax.custom_jvp
