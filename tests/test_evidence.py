@@ -19,7 +19,7 @@ from jaxgp.inference.evidence import pose
 from jaxgp.linalg import gaussian, platforms, primitives
 from jaxgp.linalg.matrices import Explicit
 from jaxgp.linalg.platforms import Tiling
-from jaxgp.linalg.sweep import sweep, upper_factor
+from jaxgp.linalg.sweep import factor_rows, sweep
 
 
 def with_variances(gp, X, y, y_var):
@@ -109,7 +109,7 @@ TILINGS = [Tiling(101), Tiling(32, 8, eliminate=True), Tiling(32, 8), Tiling(32,
 def test_each_platforms_sweep_is_backward_stable(cut):
     """Sorted points with little noise are where multiplying by an inverse factor would fail."""
     x, R = np.linspace(0, 1, 101), np.random.default_rng(0).normal(size=(101, 2))
-    factorise = jax.jit(lambda m: upper_factor(sweep(m, R, cut, invert=False), 101))
+    factorise = jax.jit(lambda m: factor_rows(sweep(m, R, cut, invert=False), 0, 101).T)
     invert = jax.jit(lambda m: sweep(m, R, cut, invert=True))
     for noise in (1e-1, 1e-6, 1e-12):
         K = np.exp(-2 * (x[:, None] - x) ** 2) + noise * np.eye(101)
@@ -124,9 +124,9 @@ def test_blocked_substitution_matches_a_solve(rng, monkeypatch):
     for name, plan in platforms.PLANS.items():
         monkeypatch.setitem(platforms.PLANS, name, plan._replace(solve=16))
     U, B = np.triu(rng.normal(size=(37, 37))) + 9 * np.eye(37), rng.normal(size=(3, 37))
-    assert_close(
-        primitives.cho_solve(jnp.asarray(U), jnp.asarray(B)), B @ np.linalg.inv(U.T @ U), 1e-13
-    )
+    for transpose, matrix in ((False, U), (True, U.T)):
+        found = primitives.whiten(jnp.asarray(U), jnp.asarray(B), transpose=transpose)
+        assert_close(found, B @ np.linalg.inv(matrix), 1e-13)
 
 
 def test_gradient_follows_the_jitter():
