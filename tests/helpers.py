@@ -41,7 +41,7 @@ def assert_close(actual, expected, tolerance):
     actual, expected = jax.tree.leaves(actual), jax.tree.leaves(expected)
     for a, b in zip(actual, expected, strict=True):
         chex.assert_equal(np.shape(a), np.shape(b))
-        size = max(np.max(np.abs(b)), 1e-300)
+        size = max(np.max(np.abs(b), initial=0), 1e-300)
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * size, equal_nan=False)
 
 

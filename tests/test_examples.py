@@ -67,6 +67,7 @@ def long_series(fit, error, day, **_):
 
 def large_data(fit, error, **_):
     assert fit.converged
+    assert fit.log_marginal_likelihood > -72_866.4 - 5  # What float64 reaches, less rounding.
     assert error < 0.02
 
 

@@ -114,10 +114,13 @@ def quasi_newton(
         old: _Model = state.memory
         first = jnp.isinf(state.loss)
         finite = jnp.isfinite(value) & jnp.isfinite(gradient).all()
-        gain = state.loss - value
-        better = finite & (gain > 0)
         step, change = params - state.best, gradient - old.gradient
-        length = jnp.max(jnp.abs(step))
+        length, eps = jnp.max(jnp.abs(step)), jnp.finfo(value.dtype).eps
+        # A gain that rounding could hide is taken from the gradients at the step's two ends.
+        seen, implied = state.loss - value, -matmul(step, gradient - change / 2)
+        is_hidden = jnp.maximum(jnp.abs(seen), jnp.abs(implied)) < 100 * eps * jnp.abs(value)
+        gain = jnp.where(is_hidden, implied, seen)
+        better = finite & (gain > 0)
 
         # Over a long step the curvature changes, and the one given at its end is the better guide.
         is_local = ~better | (length < 0.7) if curved else True
@@ -134,7 +137,7 @@ def quasi_newton(
         radius = jnp.where(first, old.radius, jnp.where(better, radius, length / 3))
         best, loss, gradient, curvature = _select(
             better,
-            (params, value, gradient, curvature),
+            (params, jnp.minimum(value, state.loss), gradient, curvature),
             (state.best, state.loss, old.gradient, old.curvature),
         )
         model = _Model(gradient, curvature, steps, changes, radius, old.promised)
@@ -157,7 +160,7 @@ def quasi_newton(
         settled = (promised < tolerance) & (is_flat | better & (gain < tolerance) & (radius >= 1))
         # Steps too short to change the loss show how much of it is rounding error.
         stuck = ~better & (old.promised < tolerance) & (radius < 1e-2)
-        rounding = jnp.abs(gain) + jnp.finfo(loss.dtype).eps * jnp.abs(loss)
+        rounding = jnp.abs(seen) + eps * jnp.abs(loss)
         drowned = finite & (outlook < jnp.maximum(10 * rounding, 1e-2))
         status = jnp.select(
             [jnp.isinf(loss), settled | stuck & drowned, stuck],
