@@ -197,9 +197,11 @@ def test_an_exact_line(dtype):
     assert_close(result.posterior.mean(X[1:] - 0.02), 2 * (X[1:] - 0.02), 2e-3)
     assert np.isfinite(result.history).all()
     onward = jaxgp.optimize_hyperparams(result.gp, X, 2 * X)
-    assert (
-        not result.converged or onward.log_marginal_likelihood < result.log_marginal_likelihood + 1
-    )
+    with jax.enable_x64(True):  # float32's own evidence is off by a nat or more at this noise.
+        first, then = (
+            float(jaxgp.log_marginal_likelihood(f.gp, X, 2 * X)) for f in (result, onward)
+        )
+    assert not result.converged or then < first + 1
 
 
 @pytest.mark.parametrize("start", [(1e-3, 1, 1), (1e3, 1, 1), (1, 1e3, 1), (1, 1e-3, 1e3)])
