@@ -57,9 +57,9 @@ class Mark:
 
     def placeholder(self, shape: tuple[int, ...] = ()) -> Any:
         """What an unset value evaluates as. Mixing weights that were 0, or alike, would stay so."""
-        return (
-            np.tri(shape[0], shape[1]) if self.role == "mixing" and shape else float(self.positive)
-        )
+        if self.role == "mixing" and shape:
+            return np.tri(shape[0], shape[1])
+        return float(self.positive)
 
 
 @dataclasses.dataclass(frozen=True)

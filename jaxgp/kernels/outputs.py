@@ -89,11 +89,8 @@ class Separable(Kernel):
     kernel: Kernel
 
     def cross(self, X: Array, Z: Array) -> Array:
-        (X, i), (Z, j), (vectors, variances) = (
-            split_labels(X),
-            split_labels(Z),
-            self.coregion.parts(),
-        )
+        (X, i), (Z, j) = split_labels(X), split_labels(Z)
+        vectors, variances = self.coregion.parts()
         # As a product, its derivative needs no scatter.
         return inner(vectors[i] * variances, vectors[j]) * self.kernel.cross(X, Z)
 
