@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-
 # π in two parts, of which the first has so few bits that its multiples are exact.
 _PI = 3.140625, 9.676535897932384626e-4
 
