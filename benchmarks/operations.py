@@ -1,6 +1,6 @@
 """Each public operation through each interface, beside its fastest peer, with the worst gap first.
 
-The kernels and sizes are ones that nothing was tuned to. Each library has a process of its own.
+The kernels and sizes differ from the other benchmarks'. Each library has a process of its own.
 They take turns at each case, so that all meet the same machine, and their answers are checked
 against ours. Install the `peers` extra.
 """
@@ -66,7 +66,7 @@ def worker(library: str, case: list, first: bool) -> dict:
 
 def _agree(case: Case, ours: float, theirs: float) -> bool:
     """Draws differ by design, and so do the estimates of two iterative solvers."""
-    tolerance = 0.1 if case.solver == "Iterative" else 1e-6 if case.dtype == "float64" else 2e-2
+    tolerance = 1e-6 if case.dtype == "float64" and case.solver != "Iterative" else 2e-2
     return case.operation == "sample" or abs(theirs / ours - 1) < tolerance
 
 

@@ -90,10 +90,6 @@ class Strips(eqx.Module):
             self.borders, self.corners, tuple(map(invert, lax.stop_gradient(self.corners)))
         )
 
-    def diagonal(self) -> Array:
-        """L's diagonal."""
-        return jnp.concatenate([jnp.diagonal(corner) for corner in self.corners])
-
     def _divide(self, k: int, B: Array, *, transpose: bool) -> Array:
         solve = partial(whiten, self.corners[k], transpose=transpose)
         if not self.inverses:

@@ -50,7 +50,8 @@ class DenseState(Dual):
 
 def _solved(problem: Problem, factor: Strips, jitter: Array) -> DenseState:
     weights = factor.cho_solve(problem.residual.T).T
-    quadratic, log_det = jnp.sum(problem.residual * weights), 2 * jnp.log(factor.diagonal()).sum()
+    quadratic = jnp.sum(problem.residual * weights)
+    log_det = jnp.stack([gaussian.log_determinant(U) for U in factor.corners]).sum()
     evidence = gaussian.normalise(quadratic, log_det, problem.residual, problem.mask)
     return DenseState(evidence, jitter, weights, factor)
 
