@@ -119,18 +119,27 @@ class Matern(Radial):
         return jax.lax.rsqrt(squared_length + jnp.finfo(uniform.dtype).eps ** 2), weight
 
     def modes(self, lag: Array, harmonics: int) -> list[Modes]:
-        # The states are white noise filtered by the Laguerre functions, which are orthonormal.
+        # The states are the value and its derivatives, orthonormalised. Dense data fixes each far
+        # better than the next, and in any other basis the small variances would be rounded away.
         size = self.order + 1
-        t = (
-            math.sqrt(2 * size - 1)
-            * lag
-            / per_column(self.lengthscale, lag[:, None], "lengthscale")
-        )
-        N = -2 * np.tri(size, k=-1, dtype=lag.dtype)
-        series = N[..., None] * t + (N @ N / 2)[..., None] * t**2
-        change = np.eye(size, dtype=lag.dtype)[..., None] * jnp.expm1(-t) + jnp.exp(-t) * series
-        signs = np.array([(-1) ** k * math.comb(self.order, k) for k in range(size)], lag.dtype)
-        return [Modes(change[None], self.deviation * signs[None] / np.linalg.norm(signs))]
+        lengthscale = per_column(self.lengthscale, lag[:, None], "lengthscale")
+        t = math.sqrt(2 * size - 1) * lag / lengthscale
+        couplings = np.diag(np.sqrt(((), (1,), (1 / 3, 8 / 3))[self.order]), 1)
+        F = couplings - couplings.T - np.diag([0] * self.order + [size])
+
+        # F + I is nilpotent, so exp(Ft) = Σₖ Fᵏ tᵏ/k! · exp(-t) Σⱼ tʲ/j!, over j + k < size.
+        terms = [t**k / math.factorial(k) for k in range(size)]
+        decay, short = jnp.exp(-t), jnp.minimum(t, 1 / 16)
+        lost = -jnp.expm1(-t) - decay * sum(terms[1:])
+        if self.order:
+            # That difference cancels for a short step, where the rest of the series does not.
+            series = sum(short**k * (1 / math.factorial(k)) for k in range(size, size + 8))
+            lost = jnp.where(t < 1 / 16, decay * series, lost)
+        change = -lost * np.eye(size, dtype=lag.dtype)[..., None]
+        for k in range(1, size):
+            power = np.linalg.matrix_power(F, k).astype(lag.dtype)[..., None]
+            change += power * (decay * terms[k] * sum(terms[: size - k]))
+        return [Modes(change[None], self.deviation * np.eye(1, size, dtype=lag.dtype))]
 
 
 class Matern12(Matern):
