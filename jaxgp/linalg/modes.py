@@ -32,18 +32,48 @@ def flip(A: Array) -> Array:
     return jnp.swapaxes(A, -2, -3)
 
 
-def root(A: Array) -> Array:
-    """Z with ZᵀZ = A in each lane, by Cholesky with pivoting, for a semi-definite A."""
+def stored(A: Array) -> Array:
+    """A, computed once. XLA would otherwise compute a product again inside each of its uses."""
+    if A.size == A.shape[-1]:
+        return A
+    # Some versions of XLA fuse across a barrier, but none duplicates a quotient.
+    return lax.optimization_barrier(A / (1 + 0 * lax.stop_gradient(A)))
+
+
+def diagonal(A: Array) -> Array:
+    """The diagonal in each lane, as `(size, lanes)`."""
     index = np.arange(len(A))
-    negligible = jnp.finfo(A.dtype).eps * A[index, index].max(axis=0)
+    return A[index, index]
+
+
+def pivot(A: Array, negligible: Array, *others: Array) -> tuple[Array, ...]:
+    """One step of Cholesky with pivoting in each lane.
+
+    Args:
+        A: What is left of a semi-definite matrix.
+        negligible: The size at or below which each diagonal entry is only rounding error.
+        *others: Right-hand sides, with as many rows as A.
+
+    Returns:
+        The pivot's row of A and of each of the others, over the pivot's square root. They are zero
+        if no pivot is left.
+    """
+    candidates = jnp.where(diagonal(A) > negligible, diagonal(A), 0)
+    chosen = np.arange(len(A))[:, None] == jnp.argmax(candidates, axis=0)
+    largest = jnp.sum(candidates, axis=0, where=chosen)
+    scale = jnp.where(largest > 0, lax.rsqrt(jnp.where(largest > 0, largest, 1)), 0)
+    return tuple(
+        jnp.sum(M, axis=0, where=chosen[:, None], keepdims=True) * scale for M in (A, *others)
+    )
+
+
+def root(A: Array) -> Array:
+    """Z with ZᵀZ = A in each lane, for a semi-definite A."""
+    negligible = jnp.finfo(A.dtype).eps * jnp.abs(diagonal(A)).max(axis=0)
 
     def eliminate(rest: Array, _: None) -> tuple[Array, Array]:
-        diagonal = rest[index, index]
-        chosen = index[:, None] == jnp.argmax(diagonal, axis=0)
-        pivot = jnp.sum(diagonal, axis=0, where=chosen)
-        scale = jnp.where(pivot > negligible, lax.rsqrt(jnp.where(pivot > negligible, pivot, 1)), 0)
-        row = jnp.sum(rest, axis=0, where=chosen[:, None]) * scale
-        return rest - row[:, None] * row, row
+        (row,) = pivot(rest, negligible)
+        return rest - flip(row) * row, row[0]
 
     return lax.scan(eliminate, A, length=len(A))[1]
 
@@ -96,7 +126,6 @@ def change(D: Array, M: Array) -> Array:
 def congruent_change(D: Array, M: Array) -> Array:
     """A M Aᵀ - M, for A = I + D."""
     half = change(D, M)
-    if len(M) > 2:  # XLA computes a quotient once, and would compute `half` again for each use.
-        half = half / (1 + 0 * D[0, 0, 0])
+    half = stored(half) if len(M) > 2 else half
     # Using M's symmetry here would let the asymmetry of its rounding errors grow without bound.
     return half + flip(change(D, flip(M + half)))

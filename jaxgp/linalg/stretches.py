@@ -1,4 +1,9 @@
-"""Joining stretches of a Kalman filter exactly, in log(lanes) steps."""
+"""Joining the chunks of a Kalman filter exactly, in log(lanes) steps.
+
+This is the scan of Särkkä and García-Fernández (2021), with another join. Theirs forms (I + CJ)⁻¹
+and b + Cη, which cancel when the noise is small. Here the later chunk's information is factorised
+into pseudo-observations, and the earlier chunk takes them one at a time, as a filter would.
+"""
 
 from typing import NamedTuple
 
@@ -7,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgp.linalg.modes import eye, flip, product, root
+from jaxgp.linalg.modes import diagonal, eye, flip, pivot, product
 
 
 class Summary(NamedTuple):
-    """A stretch, given the state x before it.
+    """A chunk, given the state x before it.
 
     Its last state is N(Ax + b, C), and its data has a likelihood in x of exp(ηᵀx - ½ xᵀJx).
     """
@@ -23,36 +28,60 @@ class Summary(NamedTuple):
     eta: Array
 
 
-def empty(size: int, outputs: int, lanes: int, dtype: np.dtype, *, anchored: bool) -> Summary:
-    """Stretches of no length. If `anchored`, the first starts from the stationary distribution."""
-    identity, first = eye(size, dtype), (jnp.arange(lanes) == 0) & anchored
-    zeros = jnp.zeros((size, outputs, lanes), dtype)
-    return Summary(identity * ~first, zeros, identity * first, 0 * identity * first, zeros)
+def empty(size: int, outputs: int, lanes: int, dtype: np.dtype) -> Summary:
+    """Chunks of no length."""
+    square, columns = (jnp.zeros((size, width, lanes), dtype) for width in (size, outputs))
+    return Summary(square + eye(size, dtype), columns, square, square, columns)
+
+
+def _observed(chunk: Summary, row: Array, value: Array) -> Summary:
+    """The chunk after seeing `value = row · state + N(0, 1)` at its end."""
+    A, b, C, J, eta = chunk
+    cross = product(row, C)
+    deviation = jnp.sqrt(1 + jnp.maximum(product(cross, flip(row)), 0))
+    cross, reach = flip(cross) / deviation, product(row, A) / deviation
+    surprise = (value - product(row, b)) / deviation
+
+    # Joseph's form. `residue` is 0 but for rounding, which may be all that is left of a variance
+    # when a whole chunk of data follows a gap.
+    C, gain = C - cross * flip(cross), cross / deviation
+    residue = product(C, flip(row)) - gain
+    return Summary(
+        A - cross * reach,
+        b + cross * surprise,
+        C - residue * flip(gain),
+        J + flip(reach) * reach,
+        eta + flip(reach) * surprise,
+    )
 
 
 @jax.jit
-def _discount(C: Array, J: Array) -> Array:
-    """(I + CJ)⁻¹, by rank-one updates whose denominators are at least 1."""
+def _informed(chunk: Summary, J: Array, eta: Array) -> Summary:
+    """The chunk after its last state x is given the likelihood exp(ηᵀx - ½ xᵀJx).
 
-    def update(T: Array, z: Array) -> tuple[Array, None]:
-        column = product(T, product(C, z[:, None]))
-        return T - column * product(z[None], T) / (1 + product(z[None], column)), None
+    With J = ZᵀZ and η = Zᵀz, that is the likelihood of z = Zx + N(0, I).
+    """
+    # Dense data says far more of a value than of its derivatives, so each state has its own scale.
+    eps = jnp.finfo(J.dtype).eps
+    negligible = 4 * eps * diagonal(J) + eps**2
 
-    return lax.scan(update, eye(len(C), C.dtype) + 0 * C, root(J))[0]
+    def absorb(carry: tuple, _: None) -> tuple:
+        chunk, J, eta = carry
+        row, value = pivot(J, negligible, eta)
+        return (_observed(chunk, row, value), J - flip(row) * row, eta - flip(row) * value), None
+
+    (chunk, _, eta), _ = lax.scan(absorb, (chunk, J, eta), length=len(J))
+    # Where J is negligible, η may still be as large as its square root.
+    return chunk._replace(
+        b=chunk.b + product(chunk.C, eta), eta=chunk.eta + product(flip(chunk.A), eta)
+    )
 
 
 def _join(first: Summary, second: Summary) -> Summary:
-    T = _discount(first.C, second.J)
-    ahead, back = product(second.A, T), flip(product(T, first.A))
-    C = product(product(ahead, first.C), flip(second.A))
-    J = product(back, product(second.J, first.A))
-    return Summary(
-        product(ahead, first.A),
-        product(ahead, first.b + product(first.C, second.eta)) + second.b,
-        (C + flip(C)) / 2 + second.C,
-        (J + flip(J)) / 2 + first.J,
-        product(back, second.eta - product(second.J, first.b)) + first.eta,
-    )
+    A, b, C, J, eta = _informed(first, second.J, second.eta)
+    C = product(product(second.A, C), flip(second.A))
+    b = product(second.A, b) + second.b
+    return Summary(product(second.A, A), b, (C + flip(C)) / 2 + second.C, J, eta)
 
 
 def _shifted(summaries: Summary, by: Array | int) -> Summary:
@@ -60,13 +89,13 @@ def _shifted(summaries: Summary, by: Array | int) -> Summary:
     size, outputs, lanes = summaries.b.shape
     source = jnp.arange(lanes) - by
     inside = (source >= 0) & (source < lanes)
-    blank = empty(size, outputs, lanes, summaries.b.dtype, anchored=False)
+    blank = empty(size, outputs, lanes, summaries.b.dtype)
     return jax.tree.map(lambda a, e: jnp.where(inside, jnp.roll(a, by, -1), e), summaries, blank)
 
 
 @jax.jit(static_argnames="later")
 def _beyond(summaries: Summary, *, later: bool) -> Summary:
-    """For each lane, the summary of all earlier stretches, or of all later ones."""
+    """For each lane, the summary of all earlier chunks, or of all later ones."""
     sign, lanes = -1 if later else 1, summaries.b.shape[-1]
 
     def double(total: Summary, reach: Array) -> tuple[Summary, None]:
@@ -78,14 +107,18 @@ def _beyond(summaries: Summary, *, later: bool) -> Summary:
 
 
 def entry(summaries: Summary) -> tuple[Array, Array]:
-    """The mean and covariance of the state before each stretch."""
+    """The mean and covariance of the state before each chunk, and zeros for the first.
+
+    The first summary must include the prior, so that its A is 0.
+    """
     past = _beyond(summaries, later=False)
-    return past.b, past.C + eye(len(past.C), past.C.dtype) * (jnp.arange(past.C.shape[-1]) == 0)
+    return past.b, past.C
 
 
 def outlook(summaries: Summary, mean: Array, covariance: Array) -> tuple[Array, Array]:
-    """The slope, and minus the curvature, of the later data's log density in the final mean."""
+    """The gradient, and minus the Hessian, of the later data's log density by each final mean."""
     future = _beyond(summaries, later=True)
-    T = flip(_discount(covariance, future.J))
-    curvature = product(T, future.J)
-    return product(T, future.eta - product(future.J, mean)), (curvature + flip(curvature)) / 2
+    size, outputs, lanes = mean.shape
+    belief = empty(size, outputs, lanes, mean.dtype)._replace(b=mean, C=covariance)
+    informed = _informed(belief, future.J, future.eta)
+    return informed.eta, informed.J

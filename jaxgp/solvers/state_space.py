@@ -76,6 +76,11 @@ def _noise(problem: Problem) -> Array:
     return problem.noise + problem.kernel.white(problem.X[:1])
 
 
+def _jitter(problem: Problem) -> Array:
+    """The most that any row's noise is raised by."""
+    return problem.masked(jnp.maximum(_floor(problem) - _noise(problem), 0)).max()
+
+
 def _series(problem: Problem, X: Array | None = None) -> tuple[kalman.Series, Array]:
     """The rows in time order, with any test points merged in as unobserved rows, and that order."""
     times, live = _times(problem.X), problem.live
@@ -87,7 +92,8 @@ def _series(problem: Problem, X: Array | None = None) -> tuple[kalman.Series, Ar
     if X is not None:
         # Two sorted lists merge far faster than one sorts.
         n, (later, points) = len(times), _sorted(X[:, 0])
-        places = jnp.searchsorted(times, points) + jnp.arange(len(points))
+        # A point goes after any rows at its time, where the filter has already seen them.
+        places = jnp.searchsorted(times, points, side="right") + jnp.arange(len(points))
         is_point = jnp.zeros(n + len(points), bool).at[places].set(True, mode="drop")
         before = jnp.cumsum(is_point, dtype=jnp.int32)
         source = jnp.where(is_point, n + before - 1, jnp.arange(len(before)) - before)
@@ -106,7 +112,8 @@ def _smoothed(
     """The smoother's results at X, or else at the data, in the caller's order."""
     series, order = _series(evolve(problem, residual=residual), X)
     dynamics = solver.dynamics(problem.kernel)
-    found = kalman.smooth(dynamics, series, dynamics.probe(term, residual.dtype))
+    probe = None if term is None else dynamics.probe(term, residual.dtype)
+    found = kalman.smooth(dynamics, series, probe)
     start = 0 if X is None else len(residual)
     return kalman.Smoothed(*(_restored(values, order)[start:] for values in found))
 
@@ -125,13 +132,28 @@ class StateSpaceState(Projection):
         solved, weights = jnp.split(weights, [len(basis)], axis=1)
         return matmul(basis, weights), prior - paired(basis, solved.T, prior.ndim)
 
+    def _joint(self, problem: Problem, X: Array, term: int | None) -> Moments:
+        """The mean and the covariance. What the data explains is the mean given k(·, X) as data.
+
+        The smoother finds that without forming K⁻¹k, which is huge if the noise is small.
+        """
+        columns = jnp.hstack([self.basis(problem, X, term).T, self.residual])
+        means = _smoothed(self.solver, problem, columns, X, term).mean
+        explained, mean = jnp.split(means, [len(X)], axis=1)
+        covariance = problem.term(term).square(X) - (explained + explained.T) / 2
+        return mean, jnp.where(jnp.eye(len(X), dtype=bool) & (covariance < 0), 0, covariance)
+
     def predict(
         self, problem: Problem, X: Array, *, full_cov: bool = False, term: int | None = None
     ) -> Moments:
         if full_cov:
-            return super().predict(problem, X, full_cov=True, term=term)
-        found = _smoothed(self.solver, problem, self.residual, X, term)
-        return found.mean, jnp.maximum(found.variance, 0) + problem.term(term).white(X[:1])
+            return self._joint(problem, X, term)
+        series, order = _series(evolve(problem, residual=self.residual), X)
+        dynamics, rows = self.solver.dynamics(problem.kernel), len(problem.X)
+        probe = None if term is None else dynamics.probe(term, X.dtype)
+        found = kalman.moments(dynamics, series, probe, wanted=order >= rows)
+        mean, variance = (_restored(values, order)[rows:] for values in found)
+        return mean, variance + problem.term(term).white(X[:1])
 
     def leave_one_out(self, problem: Problem) -> Moments:
         found = _smoothed(self.solver, problem, self.residual)
@@ -157,6 +179,9 @@ class StateSpace(Solver):
     It takes the Matérn kernels, `SHO`, `Cosine`, `Periodic`, `Constant`, `White`, and their sums
     and products. Times may be unsorted or repeated. The cost grows with the square of the number of
     states, which add up in a sum and multiply in a product.
+
+    A noise variance of at least (100 + n / 16) machine epsilons of the prior variance is safe.
+    Less often is, and a call is refused if rounding errors are found to rival the error bars.
 
     Attributes:
         harmonics: The fewest cosines that stand for a `Periodic` kernel; each adds two states. They
@@ -195,12 +220,14 @@ class StateSpace(Solver):
         return jnp.where(held, 0, jnp.nan).astype(point.dtype)
 
     def evidence(self, problem: Problem) -> Array:
-        value = kalman.log_density(self.dynamics(problem.kernel), _series(problem)[0])
+        # The smoother's errors are about three times the filter's, and should be under a tenth of
+        # a deviation. With jitter the error bars are arbitrary, and need only cover the errors.
+        tolerance = jnp.where(_jitter(problem) > 0, 1, 0.03).astype(problem.X.dtype)
+        value = kalman.log_density(self.dynamics(problem.kernel), _series(problem)[0], tolerance)
         return value * (1 + self._truncation(problem.kernel, lax.stop_gradient(problem.X[:1])))
 
     def condition(self, problem: Problem) -> State:
-        jitter = problem.masked(jnp.maximum(_floor(problem) - _noise(problem), 0)).max()
-        return StateSpaceState(self.evidence(problem), jitter, problem.residual, self)
+        return StateSpaceState(self.evidence(problem), _jitter(problem), problem.residual, self)
 
     def fitted(self, problem: Problem) -> tuple[Array, Array]:
         found = _smoothed(self, problem, problem.residual)
@@ -214,7 +241,9 @@ class StateSpace(Solver):
 
     def failure(self) -> str:
         return (
-            f"StateSpace gave NaN. If the kernel is Periodic, its lengthscale needs more than "
-            f"{self.harmonics} harmonics: use StateSpace(harmonics=h), with h about "
-            "6.5 / lengthscale + 3. Otherwise check that the mean and the noise are finite."
+            "StateSpace gave NaN. The noise may be too small a share of the kernel's variance for "
+            "this precision: use float64, or raise the noise. If the kernel is Periodic, its "
+            f"lengthscale may need more than {self.harmonics} harmonics: use "
+            "StateSpace(harmonics=h), with h about 6.5 / lengthscale + 3. Otherwise check that the "
+            "mean and the noise are finite."
         )
