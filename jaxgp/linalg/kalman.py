@@ -286,7 +286,7 @@ class _Filtered(NamedTuple):
 
     Attributes:
         log_density: That of the whole series.
-        misfit: The mean square of the surprises, which is 1 if the model is right.
+        misfit: The mean square of the surprises, which is at most about 1 if the model is right.
         first: The belief before each chunk, which comes from the joins.
         last: The belief after each chunk.
     """
@@ -324,9 +324,8 @@ def _filter(track: _Track, summaries: Summary, keep: Callable) -> tuple[_Filtere
 
     first, zeros = _start(track, *entry(summaries)), jnp.zeros_like(track.noise[0])
     (squares, normaliser, last), kept = track.scan(absorb, (zeros, zeros, first))
-    outputs, rows = track.y.shape[1], jnp.maximum(track.live.sum(dtype=zeros.dtype), 1)
-    log_density = -jnp.sum(squares / 2 + outputs * normaliser)
-    return _Filtered(log_density, squares.sum() / (outputs * rows), first, last), kept
+    log_density = -jnp.sum(squares / 2 + track.y.shape[1] * normaliser)
+    return _Filtered(log_density, squares.sum() / track.y.size, first, last), kept
 
 
 def _final_adjoint(track: _Track, summaries: Summary, last: _Belief) -> _Adjoint:

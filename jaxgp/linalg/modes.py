@@ -34,10 +34,13 @@ def flip(A: Array) -> Array:
 
 def stored(A: Array) -> Array:
     """A, computed once. XLA would otherwise compute a product again inside each of its uses."""
-    if A.size == A.shape[-1]:
+    if A.size == A.shape[-1]:  # One number a lane is cheaper to compute again.
         return A
-    # Some versions of XLA fuse across a barrier, but none duplicates a quotient.
-    return lax.optimization_barrier(A / (1 + 0 * lax.stop_gradient(A)))
+    # Some versions of XLA fuse across a barrier, but none duplicates a quotient. For a small array
+    # the division would cost more than it saves.
+    if A.size > 1024:
+        A = A / (1 + 0 * lax.stop_gradient(A))
+    return lax.optimization_barrier(A)
 
 
 def diagonal(A: Array) -> Array:
