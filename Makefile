@@ -5,13 +5,19 @@ VENV ?= .venv
 PIN ?=
 PYTEST ?= -n 2 --dist loadfile
 
-.PHONY: demo test lint package
+# The numerical core: the algebra, and the precision that it runs in.
+CORE = evidence kernels posterior precision solvers strips
+
+.PHONY: demo test test-core lint package
 
 demo: $(VENV)/installed-demo
 	$(VENV)/bin/python examples/mauna_loa.py
 
 test: $(VENV)/installed-test
 	$(VENV)/bin/python -m pytest -q $(PYTEST)
+
+test-core: $(VENV)/installed-test
+	$(VENV)/bin/python -m pytest -q $(PYTEST) $(wildcard $(CORE:%=tests/test_%.py))
 
 lint: $(VENV)/installed-lint
 	$(VENV)/bin/ruff check .

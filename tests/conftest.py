@@ -1,9 +1,16 @@
 import contextlib
+import os
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from hypothesis import settings
+
+# Nearly all of the tests' time is compilation, which JAX's disk cache saves on a rerun.
+CACHE = os.environ.get("JAX_COMPILATION_CACHE_DIR", Path(__file__).parent.parent / ".jax_cache")
+jax.config.update("jax_compilation_cache_dir", str(CACHE))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 settings.register_profile("quick", max_examples=10, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
