@@ -7,6 +7,7 @@ modelled function, unless given `minimize=False`.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -18,8 +19,10 @@ from jax.scipy.stats import norm
 from jax.tree_util import Partial
 from jaxtyping import ArrayLike, Float
 
-from jaxgp.arrays import ENABLE_X64, as_real, default_float, is_traced
+from jaxgp import rounding
+from jaxgp.arrays import as_real, is_traced
 from jaxgp.inference.posterior import Posterior
+from jaxgp.precision import FLOAT32, Program, default_dtype, on_device, program, result_dtype
 
 Score = Callable[[Any], Array]
 
@@ -30,6 +33,12 @@ def _sign(posterior: Posterior, minimize: bool) -> float:
     if posterior.data.y.shape[-1] != 1:
         raise ValueError("An acquisition function needs a posterior of one output.")
     return -1.0 if minimize else 1.0
+
+
+def _score(formula: Program, posterior: Posterior, sign: float, setting: Any, X: Any) -> Array:
+    """A score's formula in the posterior's dtype, since a gain may be far smaller than the mean."""
+    dtype = posterior.prior.compute_dtype
+    return formula(dtype, posterior, sign, setting, posterior.locate(X), given=(X,))
 
 
 def _moments(posterior: Posterior, sign: float, X: Any) -> tuple[Array, Array]:
@@ -47,12 +56,16 @@ def log_improvement(z: Array) -> Array:
     return jnp.where(z > -3, direct, norm.logpdf(far) + jnp.log(rest / (far + rest)))
 
 
+@Program
 def _log_expected_improvement(posterior: Posterior, sign: float, best: Any, X: Any) -> Array:
     mean, deviation = _moments(posterior, sign, X)
     return jnp.log(deviation) + log_improvement((mean - sign * best) / deviation)
 
 
-@jax.jit
+_score_improvement = partial(_score, _log_expected_improvement)
+
+
+@Program
 def _incumbent(posterior: Posterior, sign: float) -> Array:
     observed = posterior.data.observed()[:, 0]
     return sign * jnp.max(sign * posterior.mean(), where=observed, initial=-jnp.inf)
@@ -66,18 +79,23 @@ def log_expected_improvement(
     By default `best` is the best posterior mean at the data, so a lucky noisy value cannot mislead.
     """
     sign = _sign(posterior, minimize)
-    best = _incumbent(posterior, sign) if best is None else best
-    return Partial(_log_expected_improvement, posterior, sign, best)
+    dtype = posterior.prior.compute_dtype
+    best = _incumbent(dtype, posterior, sign) if best is None else on_device(best, dtype)
+    return Partial(_score_improvement, posterior, sign, best)
 
 
+@Program
 def _confidence_bound(posterior: Posterior, sign: float, width: float, X: Any) -> Array:
     mean, deviation = _moments(posterior, sign, X)
     return mean + width * deviation
 
 
+_score_bound = partial(_score, _confidence_bound)
+
+
 def confidence_bound(posterior: Posterior, width: float = 2.0, *, minimize: bool = True) -> Score:
     """The mean, moved `width` standard deviations in the hopeful direction."""
-    return Partial(_confidence_bound, posterior, _sign(posterior, minimize), width)
+    return Partial(_score_bound, posterior, _sign(posterior, minimize), width)
 
 
 def _thompson(path: Score, sign: float, X: Any) -> Array:
@@ -90,9 +108,12 @@ def thompson(posterior: Posterior, key: Array, *, minimize: bool = True) -> Scor
     return Partial(_thompson, posterior.sample_paths(key, 1), sign)
 
 
-@eqx.filter_jit
-def _maximize(score: Score, lower: Array, upper: Array, key: Array, counts: tuple) -> Array:
+@program(static=(1, 5))
+def _maximize(
+    arrays: list, skeleton: tuple, lower: Array, upper: Array, key: Array, counts: tuple
+) -> Array:
     candidates, starts, steps = counts
+    score = jax.tree.unflatten(skeleton[1], eqx.combine(arrays, list(skeleton[0])))
 
     def evaluate(unit: Array) -> tuple[Array, Array]:
         values = score(lower + unit * (upper - lower))
@@ -133,15 +154,23 @@ def maximize(
     >>> round(jaxgp.acquisition.maximize(score, 0, 1, jax.random.key(0)).item(), 3)
     0.25
     """
+    dtype = default_dtype()
     low, high = (
-        as_real(side, name).astype(default_float()).reshape(-1)
+        rounding.cast(as_real(side, name).reshape(-1), dtype)
         for side, name in ((lower, "lower"), (upper, "upper"))
     )
     if low.shape != high.shape:
         raise ValueError(f"lower has {len(low)} entries and upper {len(high)}; they must match.")
     if not is_traced(low, high) and not np.all((low < high) & np.isfinite(high - low)):
         raise ValueError(f"lower {low} must be finite and below upper {high} in {low.dtype}.")
-    is_narrow = not is_traced(low, high) and low.dtype == np.float32
-    if is_narrow and np.any(np.spacing(np.abs(low)) > 1e-3 * (high - low)):
-        raise ValueError(f"float32 cannot resolve the box from {low} to {high}. {ENABLE_X64}")
-    return _maximize(score, low, high, key, (candidates, min(starts, candidates), steps))
+    is_narrow = not is_traced(low, high) and result_dtype(dtype, lower, upper) == FLOAT32
+    if is_narrow and np.any(np.spacing(np.abs(low).astype(FLOAT32)) > 1e-3 * (high - low)):
+        raise ValueError(
+            f"The point would be float32, which cannot resolve the box from {low} to {high}. "
+            "Subtract a round number, or call maximize outside jit with NumPy bounds."
+        )
+    leaves, structure = jax.tree.flatten(score)
+    arrays, rest = eqx.partition(leaves, eqx.is_array)
+    counts = candidates, min(starts, candidates), steps
+    skeleton = tuple(rest), structure
+    return _maximize(dtype, arrays, skeleton, low, high, key, counts, given=(lower, upper))

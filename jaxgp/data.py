@@ -1,4 +1,4 @@
-"""The one place where the shapes, dtypes, offsets and masks of observations are settled."""
+"""The one place where the shapes, dtypes and masks of observations are settled."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp import arrays
+from jaxgp import arrays, rounding
 from jaxgp.arrays import AnyArray, beside
 from jaxgp.modules import Module, assemble, evolve
 
@@ -17,12 +17,10 @@ class Data(Module):
     """Checked observations, in the dtype of the computation.
 
     Attributes:
-        X: The inputs less `origin`, of shape `(n, d)`.
-        y: The outputs less `level`, of shape `(n, p)`.
+        X: The inputs, of shape `(n, d)`.
+        y: The outputs, of shape `(n, p)`.
         y_var: Known noise variances, of shape `(n, 1)` or `(n, p)`.
         mask: Where y is observed, likewise.
-        origin: Taken off wide inputs on the host, so that float32 keeps their digits.
-        level: Likewise for the outputs.
         exposure: What multiplies the rate of each count, of shape `(n, 1)` or `(n, p)`.
     """
 
@@ -30,8 +28,6 @@ class Data(Module):
     y: Array
     y_var: Array | None = None
     mask: Array | None = None
-    origin: Array | None = None
-    level: Array | None = None
     exposure: Array | None = None
 
     def map_rows(self, function: Any, *others: "Data") -> "Data":
@@ -80,7 +76,7 @@ def per_entry(value: Any, name: str, rows: int, outputs: int) -> AnyArray:
     """One value for each row, as a column, or one for each entry of y."""
     array = arrays.as_real(value, name)
     if array.ndim == 0 and name != "mask":
-        return array + np.zeros((rows, 1), array.dtype)
+        return (np if isinstance(array, np.ndarray) else jnp).broadcast_to(array, (rows, 1))
     if array.shape not in ((rows,), (rows, 1), (rows, outputs)):
         entries = f", or shape {rows, outputs}" if outputs > 1 else ""
         raise ValueError(
@@ -131,40 +127,15 @@ def _check_values(X: AnyArray, y: AnyArray, y_var: AnyArray, mask: AnyArray, che
         arrays.require(y_var >= 0, y_var, "y_var", "A variance cannot be negative.")
 
 
-def _seen(array: AnyArray, mask: np.ndarray | None) -> AnyArray:
-    """The rows of a concrete array that may be observed."""
-    if not isinstance(array, np.ndarray):
-        return array
-    return array[np.isfinite(array).all(axis=1) if mask is None else mask.any(axis=1)]
-
-
-def _choose_level(y: np.ndarray, mask: np.ndarray | None, centred: slice) -> np.ndarray:
-    """The offset of each output. It refuses outputs whose predictions float32 would blur."""
-    level = np.zeros(y.shape[1], np.float32)
-    seen = np.isfinite(y) if mask is None else np.broadcast_to(mask, y.shape)
-    for output in np.flatnonzero(seen[:, centred].any(axis=0)):
-        values = y[seen[:, output], output].astype(float)
-        size, spread = np.abs(values).max(), values.std()
-        if size > 1e30 or 1e-14 * size < spread < 100 * np.finfo(np.float32).eps * size:
-            raise ValueError(
-                f"float32 cannot hold y, which varies by {spread:.3g} around {size:.6g}. "
-                + arrays.ENABLE_X64
-            )
-        level[output] = arrays.choose_origin(values)
-    return level
-
-
 def observe(
     X: Any,
     y: Any,
     y_var: Any = None,
     mask: Any = None,
     *,
+    dtype: np.dtype,
     exposure: Any = None,
     check: Callable[[np.ndarray], None] | None = None,
-    shiftable: bool = False,
-    centred: slice = slice(0),
-    like: Data | None = None,
 ) -> Data:
     """Checks and converts observations.
 
@@ -173,11 +144,9 @@ def observe(
         y: The outputs.
         y_var: Known noise variances.
         mask: Where y is observed.
+        dtype: That of the computation.
         exposure: What multiplies the rate of each count.
         check: Refuses values of y that the model cannot have produced.
-        shiftable: Whether the model can work on inputs with an origin taken off.
-        centred: The leading outputs that it can work on with a level taken off.
-        like: Earlier data, whose dtype and offsets these rows must share.
     """
     X, y = arrays.as_points(X), as_outputs(y)
     if len(X) != len(y):
@@ -191,35 +160,16 @@ def observe(
         if isinstance(mask, np.ndarray):
             arrays.require((mask == 0) | (mask == 1), mask, "mask", "It must be true or false.")
         mask = mask.astype(bool)
-    readable = not arrays.is_traced(mask)
-    if readable:
+    if not arrays.is_traced(mask):
         _check_values(X, y, y_var, mask, check)
-
-    dtype = arrays.float_type(X, y)
-    origin: AnyArray = None
-    level: AnyArray = None
-    if like is not None:
-        dtype, origin, level = like.X.dtype, like.origin, like.level
-    elif dtype == np.float32:
-        known = mask if readable else None
-        X_seen = _seen(X, known)
-        if arrays.loses_digits(X_seen, dtype):
-            origin = arrays.choose_origin(X_seen) if shiftable else None
-            arrays.require_held(X_seen, origin, "X")
-        if arrays.loses_digits(y, dtype):
-            level = _choose_level(y, known, centred)
-        # Zeros, so that data with and without offsets shares its compiled programs.
-        origin = np.zeros(X.shape[1], dtype) if origin is None else origin
-        level = np.zeros(y.shape[1], dtype) if level is None else level
-    y_var, exposure = (None if a is None else arrays.narrow(a, dtype) for a in (y_var, exposure))
-    X, y = arrays.narrow(X, dtype, origin), arrays.narrow(y, dtype, level)
-    return assemble(
-        Data, X=X, y=y, y_var=y_var, mask=mask, origin=origin, level=level, exposure=exposure
-    )
+    X = rounding.cast_points(X, dtype, "X", None if mask is None else mask.any(axis=1))
+    y = rounding.cast_outputs(y, dtype, mask)
+    y_var, exposure = (None if a is None else rounding.cast(a, dtype) for a in (y_var, exposure))
+    return assemble(Data, X=X, y=y, y_var=y_var, mask=mask, exposure=exposure)
 
 
 def locate(X: Any, data: Data, columns: tuple[str, ...] | None = None) -> Array:
-    """Checks test points, and puts them in the dtype and frame of the training data."""
+    """Checks test points, and puts them in the dtype of the training data."""
     points, width = arrays.as_real(arrays.in_order(X, columns), "X"), data.X.shape[-1]
     points = arrays.as_points(points.reshape(1) if points.ndim == 0 else points)
     if points.shape[1] != width:
@@ -228,4 +178,4 @@ def locate(X: Any, data: Data, columns: tuple[str, ...] | None = None) -> Array:
             f"Give shape (m, {width}); one point is X[None]."
         )
     arrays.require_finite(points, "X")
-    return beside(arrays.narrow(points, data.X.dtype, data.origin), X)
+    return beside(rounding.cast_test_points(points, data.X, data.mask), X)

@@ -21,10 +21,12 @@ class Likelihood(Parameterized):
     Attributes:
         has_noise: Whether y is f plus an error whose scale is the model's `noise_variance`.
         is_concave: Whether the log density is concave in f, which makes the mode quicker to find.
+        has_outliers: Whether a few y may lie far from f, and so must not set a fit's scales.
     """
 
     has_noise: ClassVar[bool] = False
     is_concave: ClassVar[bool] = False
+    has_outliers: ClassVar[bool] = True
 
     @abc.abstractmethod
     def log_density(self, y: Array, f: Array, noise: Array) -> Array:
@@ -65,6 +67,7 @@ class Gaussian(Likelihood):
     """y = f + ε, with ε ~ N(0, noise_variance). The default, for which inference is exact."""
 
     has_noise: ClassVar[bool] = True
+    has_outliers: ClassVar[bool] = False
 
     def log_density(self, y: Array, f: Array, noise: Array) -> Array:
         return norm.logpdf(y, f, jnp.sqrt(noise))
@@ -80,6 +83,7 @@ class Bernoulli(Likelihood):
     """Labels 0 and 1, with P(y = 1) = 1 / (1 + exp(-f))."""
 
     is_concave: ClassVar[bool] = True
+    has_outliers: ClassVar[bool] = False
 
     def log_density(self, y: Array, f: Array, noise: Array) -> Array:
         # Written so that slopes of every order keep their digits in both tails.
@@ -110,6 +114,7 @@ class Poisson(Likelihood):
     """
 
     is_concave: ClassVar[bool] = True
+    has_outliers: ClassVar[bool] = False
 
     exposure: Array = hyperparameter("positive")
 

@@ -9,7 +9,6 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxgp.kernels.base import per_column
-from jaxgp.modules import evolve
 from jaxgp.parameters import Function, Parameterized, hyperparameter
 
 
@@ -20,10 +19,6 @@ class Mean(Parameterized):
     def __call__(self, x: Float[Array, " d"]) -> Array:
         """The mean at one point."""
 
-    def shifted(self, origin: Array, level: Array) -> "Mean":
-        """The same mean for inputs less `origin` and outputs less `level`."""
-        return self
-
 
 class Constant(Mean):
     """m(x) = value."""
@@ -32,9 +27,6 @@ class Constant(Mean):
 
     def __call__(self, x: Array) -> Array:
         return self.value
-
-    def shifted(self, origin: Array, level: Array) -> Mean:
-        return evolve(self, value=self.value - level)
 
 
 class Linear(Mean):
@@ -52,10 +44,6 @@ class Linear(Mean):
         x = jnp.atleast_1d(x)
         offset = x - per_column(self.center, x, "center")
         return self.intercept + jnp.sum(per_column(self.slope, x, "slope") * offset)
-
-    def shifted(self, origin: Array, level: Array) -> Mean:
-        center = per_column(self.center, origin, "center") - origin
-        return evolve(self, center=center, intercept=self.intercept - level)
 
 
 def from_function(function: Callable[..., Any], /, **hyperparameters: Any) -> Function:

@@ -1,6 +1,5 @@
 """The model: hyperparameters and no data."""
 
-from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -16,9 +15,9 @@ from jaxgp.data import Data, observe
 from jaxgp.kernels import Derivatives, Kernel
 from jaxgp.kernels.outputs import count_outputs, stacked
 from jaxgp.likelihoods import Gaussian, Likelihood, Poisson
-from jaxgp.modules import evolve
 from jaxgp.noise import Interpolated
 from jaxgp.parameters import Function, Parameterized, hyperparameter
+from jaxgp.precision import as_dtype, default_dtype, program
 from jaxgp.solvers import Dense, Solver
 
 
@@ -32,6 +31,8 @@ class GP(Parameterized):
         mean: A number, or a function of one point. `fixed(0.0)` is the textbook zero mean.
         solver: How to compute.
         likelihood: How y arises from f, if not with Gaussian noise.
+        dtype: What to compute in, whatever JAX's x64 flag and the data's dtype are. None is
+            float64, but on a TPU float32, which is quicker and refuses what it cannot hold.
 
     >>> jaxgp.GP(kernels.RBF(lengthscale=2.0), noise_variance=0.1).noise_variance.item()
     0.1
@@ -42,6 +43,7 @@ class GP(Parameterized):
     mean: Any = hyperparameter("level")
     solver: Solver = eqx.field(default=Dense(), kw_only=True)
     likelihood: Likelihood = eqx.field(default=Gaussian(), kw_only=True)
+    dtype: Any = eqx.field(static=True, default=None, kw_only=True, converter=as_dtype)
 
     def __post_init__(self) -> None:
         self.likelihood = Gaussian() if self.likelihood is None else self.likelihood
@@ -80,40 +82,16 @@ class GP(Parameterized):
         return self.likelihood.exposure if isinstance(self.likelihood, Poisson) else None
 
     @property
-    def shiftable(self) -> bool:
-        """Whether the model can work on inputs with an origin taken off."""
-        known = not any(isinstance(part, Function) for part in (self.mean, self.noise_variance))
-        return known and self.kernel.shiftable
+    def compute_dtype(self) -> np.dtype:
+        """`dtype`, or the platform's default."""
+        return default_dtype() if self.dtype is None else self.dtype
 
     def observe(self, X: Any, y: Any, y_var: Any = None, mask: Any = None, **new: Any) -> Data:
         """Checks observations and converts them for this model. `new` goes to `data.observe`."""
-        centred = slice(1 if isinstance(self.kernel, Derivatives) else None)
-        if isinstance(self.mean, Function) or not self.likelihood.has_noise:
-            centred = slice(0)
         if y_var is not None and not self.likelihood.has_noise:
             raise ValueError(f"{self.likelihood!r} has no noise, so it takes no y_var.")
         options: dict[str, Any] = {"exposure": self.exposure, "check": self.likelihood.check} | new
-        return observe(X, y, y_var, mask, shiftable=self.shiftable, centred=centred, **options)
-
-    def framed(self, data: Data) -> "GP":
-        """The same model in the dtype of the data, and with its offsets taken off."""
-        if data.X.dtype.itemsize > arrays.default_float().itemsize:
-            raise ValueError(
-                "This posterior holds float64, but JAX's x64 flag is off. Make the call inside "
-                "`with jax.enable_x64(True):`."
-            )
-        gp = arrays.cast_floats(self, data.X.dtype)
-        if data.origin is None or data.level is None:
-            return gp
-        mean = gp.mean
-        if isinstance(mean, means.Mean):
-            mean = mean.shifted(data.origin, data.level)
-        elif not isinstance(mean, Function):
-            mean = _per_output(mean[None], data.level.size, "mean")[0] - data.level
-        noise, solver = gp.noise_variance, gp.solver.moved(None, data.origin)
-        noise = noise.shifted(data.origin) if isinstance(noise, Interpolated) else noise
-        kernel = gp.kernel.shifted(data.origin)
-        return evolve(gp, kernel=kernel, noise_variance=noise, mean=mean, solver=solver)
+        return observe(X, y, y_var, mask, dtype=self.compute_dtype, **options)
 
     def mean_at(self, X: Float[Array, "n d"], outputs: int) -> Float[Array, "n p"]:
         """The prior mean of each output, or of all, at each point."""
@@ -128,9 +106,9 @@ class GP(Parameterized):
 
     def sample(self, key: Array, X: ArrayLike, num: int = 1) -> Float[Array, "num m"]:
         """Joint draws of f from the prior, in O(m³) with the default solver."""
-        points = arrays.as_points(X)
-        frame = observe(points, np.zeros(len(points), bool), shiftable=self.shiftable)
-        return _sample(self, beside(frame, X), key, count(num))
+        points, dtype = arrays.as_points(X), self.compute_dtype
+        points = observe(points, np.zeros(len(points), bool), dtype=dtype).X
+        return _sample(dtype, self, beside(points, X), key, count(num), given=(X,))
 
 
 def count(num: Any) -> int:
@@ -160,9 +138,9 @@ def _at(value: Any, X: Array, outputs: int, name: str) -> Array:
     return _per_output(values, outputs, name) if len(X) else jnp.zeros((0, 1), X.dtype)
 
 
-@partial(jax.jit, static_argnums=3)
-def _sample(gp: GP, frame: Data, key: Array, num: int) -> Array:
-    gp, outputs = gp.framed(frame), count_outputs(gp.kernel, frame.X.shape[1]) or 1
-    kernel, rows = stacked(gp.kernel, frame.X)
-    draws = gp.solver.sample_prior(kernel, key, rows, num).reshape(num, len(frame.X), outputs)
-    return squeezed(gp.mean_at(frame.X, outputs) + draws)
+@program(static=(3,))
+def _sample(gp: GP, X: Array, key: Array, num: int) -> Array:
+    outputs = count_outputs(gp.kernel, X.shape[1]) or 1
+    kernel, rows = stacked(gp.kernel, X)
+    draws = gp.solver.sample_prior(kernel, key, rows, num).reshape(num, len(X), outputs)
+    return squeezed(gp.mean_at(X, outputs) + draws)

@@ -1,19 +1,44 @@
-"""The pytree base: Equinox's, without its cost on each method call."""
+"""The pytree base: Equinox's, without its cost on each method call, and with exact pickles."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import equinox as eqx
+import jax
+import numpy as np
 from jax.tree_util import Partial
 
+from jaxgp.linalg.literals import is_unrounded, unrounded
+
 M = TypeVar("M")
+
+
+def _unpickled(values: np.ndarray, on_device: bool) -> Any:
+    with jax.enable_x64(True):
+        return jax.device_put(values) if on_device else unrounded(values)
+
+
+class _Float64:
+    """An array on its way into a pickle. JAX would round its own if unpickled with x64 off."""
+
+    def __init__(self, array: Any):
+        self.array = array
+
+    def __reduce__(self) -> tuple:
+        return _unpickled, (np.asarray(self.array), isinstance(self.array, jax.Array))
 
 
 class Module(eqx.Module):
     """Equinox builds a module for each bound method, which outlasts a small prediction."""
 
     __getattribute__ = object.__getattribute__
+
+    def __getstate__(self) -> dict[str, Any]:
+        return jax.tree.map(lambda a: _Float64(a) if is_unrounded(a) else a, vars(self))
+
+    def __copy__(self) -> Self:
+        return evolve(self)
 
 
 class _Method:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp.modules import evolve
 from jaxgp.parameters import Function, Parameterized, hyperparameter
 
 
@@ -50,10 +49,6 @@ class Interpolated(Parameterized):
         """Neighbours' log variances differ by N(0, 2²), or a knot with few rows could collapse."""
         is_varied = name.endswith("variance") and self.variance.ndim
         return -jnp.sum(jnp.diff(jnp.log(self.variance)) ** 2) / 8 if is_varied else 0.0
-
-    def shifted(self, origin: Array) -> "Interpolated":
-        """The same noise for inputs less `origin`."""
-        return evolve(self, center=self.center - origin[self.column])
 
 
 def from_function(function: Callable[..., Any], /, **hyperparameters: Any) -> Function:

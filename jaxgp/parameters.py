@@ -14,8 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp.arrays import as_real, default_float, is_traced, require, require_finite
+from jaxgp.arrays import as_real, is_traced, require, require_finite
+from jaxgp.linalg.literals import unrounded
 from jaxgp.modules import Module, evolve
+from jaxgp.precision import FLOAT32, FLOAT64, default_dtype, is_float64, usual_dtype
 
 M = TypeVar("M")
 
@@ -36,8 +38,11 @@ Role = Literal[
     "points",  # rows of x
     "mixing",  # y, of either sign, with a row for each output
     "real",  # any other number
+    "weight",  # an array that has no mark, such as a network's
 ]
-_SIGNED = ("center", "anchor", "level", "slope", "points", "mixing", "real")
+_SIGNED = ("center", "anchor", "level", "slope", "points", "mixing", "real", "weight")
+# A small relative error in one of these can be a large one in the model.
+_LOCATIONS = ("period", "center", "anchor", "points", "real")
 _MAY_VANISH = ("variance", "noise", "slope_variance")
 
 
@@ -54,6 +59,14 @@ class Mark:
     @property
     def positive(self) -> bool:
         return self.role not in _SIGNED
+
+    @property
+    def stays_float64(self) -> bool:
+        """Whether the value keeps its digits even in a caller's transformation with x64 off.
+
+        The others become float32 there, as any parameter does, so that optax can train them.
+        """
+        return not self.unset and (self.role in _LOCATIONS or self.fixed and self.role != "noise")
 
     def placeholder(self, shape: tuple[int, ...] = ()) -> Any:
         """What an unset value evaluates as. Mixing weights that were 0, or alike, would stay so."""
@@ -131,7 +144,7 @@ def settle(given: Any, role: Role, name: str, shape: tuple[int, ...] = ()) -> tu
     )
     value = as_real(mark.placeholder(shape) if value is None else value, name)
     if is_traced(value):
-        return (value if value.dtype.kind == "f" else value.astype(default_float())), mark
+        return (value if value.dtype.kind == "f" else value.astype(usual_dtype())), mark
     require_finite(value, name, "")
     if role in _MAY_VANISH:
         require(value >= 0, value, name, "A variance cannot be negative.")
@@ -142,12 +155,21 @@ def settle(given: Any, role: Role, name: str, shape: tuple[int, ...] = ()) -> tu
         inside = (value >= mark.bounds[0]) & (value <= mark.bounds[1])
         shown = np.broadcast_to(value, inside.shape)
         require(inside, shown, name, f"It must lie within its bounds {mark.bounds}.")
-    dtype = value.dtype if value.dtype == np.float32 else default_float()
-    return jnp.asarray(value.astype(dtype)), mark
+    return as_leaf(value, mark), mark
+
+
+def as_leaf(value: np.ndarray, mark: Mark) -> Any:
+    """A concrete value as a model holds it, with all its digits."""
+    value = value.astype(FLOAT32 if value.dtype == FLOAT32 else FLOAT64)
+    if value.dtype == FLOAT32 or usual_dtype() == FLOAT64:
+        return jnp.asarray(value)
+    return unrounded(value) if mark.stays_float64 and default_dtype() == FLOAT64 else value
 
 
 def show(value: Any) -> str:
     """A short text for a value."""
+    if isinstance(value, np.dtype):
+        return value.name
     if not isinstance(value, Array | np.ndarray) or is_traced(value):
         return getattr(value, "__name__", None) or repr(value)
     if value.size > (32 if value.ndim < 2 else 12):
@@ -184,6 +206,8 @@ class Parameterized(Module):
     def __repr__(self) -> str:
         marks, parts = dict(self.marks), []
         for field in dataclasses.fields(self)[1:]:
+            if field.name == "dtype" and getattr(self, field.name) is None:
+                continue
             text = show(getattr(self, field.name))
             if marks.get(field.name, Mark()).fixed:
                 text = f"fixed({text})"
@@ -201,7 +225,7 @@ class Slot(NamedTuple):
 
 
 def slots(model: Any) -> list[Slot]:
-    """Every leaf of a model, in pytree order. Unmarked floats, such as weights, are free reals."""
+    """Every leaf of a model, in pytree order. Unmarked floats, such as weights, are free."""
     found = []
     for path, leaf in jax.tree.leaves_with_path(model):
         node, owner, depth = model, None, 0
@@ -211,12 +235,27 @@ def slots(model: Any) -> list[Slot]:
             label = getattr(key, "name", getattr(key, "key", getattr(key, "idx", None)))
             is_item = isinstance(node, dict | list | tuple) and not hasattr(key, "name")
             node = node[label] if is_item else getattr(node, str(label), None)
-        mark = Mark(fixed=not jnp.issubdtype(jnp.result_type(leaf), jnp.floating))
+        mark = Mark("weight", fixed=not jnp.issubdtype(jnp.result_type(leaf), jnp.floating))
         if owner is not None and getattr(path[depth], "name", None) != "weights":
             mark = dict(owner.marks).get(str(label), mark)
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         found.append(Slot(name.replace("function.parameters.", ""), leaf, mark, owner))
     return found
+
+
+def as_given(model: M) -> M:
+    """A model that a program has worked on, with its values in the form of newly given ones."""
+
+    def convert(slot: Slot) -> Any:
+        if not is_float64(slot.value):
+            return slot.value
+        if is_traced(slot.value):
+            return slot.value if slot.mark.stays_float64 else slot.value.astype(FLOAT32)
+        return as_leaf(np.asarray(slot.value), slot.mark)
+
+    if usual_dtype() == FLOAT64:
+        return model
+    return jax.tree.unflatten(jax.tree.structure(model), map(convert, slots(model)))
 
 
 def all_set(model: M) -> M:

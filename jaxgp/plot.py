@@ -47,8 +47,8 @@ class _View:
         self.rows = np.flatnonzero(entries(data.observed()))
         if not self.rows.size:
             raise ValueError("mask is false everywhere, so there is nothing to plot.")
-        self.X = data.X[self.rows].astype(float) + (0 if data.origin is None else data.origin)
-        y = data.y[self.rows].astype(float) + (0 if data.level is None else data.level)
+        self.X = data.X[self.rows].astype(float)
+        y = data.y[self.rows].astype(float)
         self.y = y[:, output] / (1 if data.exposure is None else entries(data.exposure)[self.rows])
         self.y_var = None if data.y_var is None else entries(data.y_var)[self.rows]
         self.names = posterior.columns or (("x",) if width == 1 else ("column 0", "column 1"))

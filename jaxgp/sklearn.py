@@ -1,10 +1,8 @@
-"""scikit-learn estimators. They compute in float64 whatever JAX's flag is, and return NumPy."""
+"""scikit-learn estimators. They take raw data, and return NumPy arrays."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any, Self
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
@@ -20,6 +18,9 @@ from jaxgp.likelihoods import Bernoulli
 from jaxgp.modules import evolve
 from jaxgp.parameters import slots
 from jaxgp.solvers import Solver
+
+# float32 is left as it is, so that times which it has merged can be refused.
+_FLOATS = [np.float64, np.float32]
 
 
 def _key(random_state: Any) -> Array:
@@ -47,20 +48,8 @@ def _posterior(result: Fit | Posterior) -> Posterior:
     return result.posterior if isinstance(result, Fit) else result
 
 
-def _map_models(function: Callable, state: dict[str, Any]) -> dict[str, Any]:
-    """Applies a function to the arrays of each kernel, model or result among the attributes."""
-
-    def is_model(node: Any) -> bool:
-        return isinstance(node, eqx.Module)
-
-    def convert(node: Any) -> Any:
-        return jax.tree.map(function, node) if is_model(node) else node
-
-    return jax.tree.map(convert, state, is_leaf=is_model)
-
-
 class _Estimator(BaseEstimator):
-    """What the estimators share. Their public methods run under `jax.enable_x64(True)`."""
+    """What the estimators share."""
 
     kernel: kernels.Kernel | None
     solver: Solver | None
@@ -73,7 +62,7 @@ class _Estimator(BaseEstimator):
         """Checks X and y, and records the features."""
         checked = X, y
         if not (_is_plain(X, 2) and _is_plain(y, 1) and len(X) == len(y)):
-            checked = check_X_y(_numbers(X), y, dtype=np.float64, estimator=self, **checks)
+            checked = check_X_y(_numbers(X), y, dtype=_FLOATS, estimator=self, **checks)
         validate_data(self, X, y, skip_check_array=True)
         return checked
 
@@ -83,7 +72,7 @@ class _Estimator(BaseEstimator):
         if _is_plain(X, 2) and X.shape[1] == width:
             return X
         check_is_fitted(self)
-        points = check_array(_numbers(X), dtype=np.float64, ensure_all_finite=False, estimator=self)
+        points = check_array(_numbers(X), dtype=_FLOATS, ensure_all_finite=False, estimator=self)
         validate_data(self, X, reset=False, skip_check_array=True)
         assert_all_finite(points, input_name="X")  # Last, since wrong names may be the cause.
         return points
@@ -95,7 +84,6 @@ class _Estimator(BaseEstimator):
         if self.solver is not None:
             model["solver"] = self.solver
         gp = GP(kernels.Matern52() if self.kernel is None else self.kernel, **model)
-        gp = arrays.cast_floats(gp, X.dtype)  # The kernel may have been built with x64 off.
         names = tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
         if not self.optimize:
             rows = bucket(len(X))
@@ -118,14 +106,6 @@ class _Estimator(BaseEstimator):
             warnings.warn(message, ConvergenceWarning, stacklevel=4)
         return evolve(fit, posterior=evolve(fit.posterior, columns=names))
 
-    def __getstate__(self) -> dict[str, Any]:
-        # JAX narrows its own arrays when they are unpickled with x64 off.
-        return _map_models(jax.device_get, super().__getstate__())
-
-    @jax.enable_x64(True)
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(_map_models(jax.device_put, state))
-
 
 class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
     """Gaussian-process regression on data in its raw units, with no scaler.
@@ -142,7 +122,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
 
     Attributes:
         result_: The `Fit`, which prints as a summary. Without `optimize`, the `Posterior`.
-        posterior_: The `Posterior`. It holds float64, so call its methods with x64 on.
+        posterior_: The `Posterior`.
         kernel_: The tuned kernel.
         log_marginal_likelihood_value_: The evidence of the tuned model.
         n_features_in_: The number of columns.
@@ -170,7 +150,6 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         self.restarts = restarts
         self.random_state = random_state
 
-    @jax.enable_x64(True)
     def fit(self, X: Any, y: Any, y_var: Any = None) -> Self:
         """Fits X of shape `(n, d)` to y of shape `(n,)` or `(n, p)`, with known noise `y_var`."""
         X, y = self._training_set(X, y, multi_output=True, y_numeric=True)
@@ -184,7 +163,6 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
     def posterior_(self) -> Posterior:
         return _posterior(self.result_)
 
-    @jax.enable_x64(True)
     def predict(
         self,
         X: Any,
@@ -210,7 +188,6 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         mean, spread = map(np.array, found)
         return mean[rows], spread[rows, rows] if return_cov else np.sqrt(spread[rows])
 
-    @jax.enable_x64(True)
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
         """Joint draws of the latent function, of shape `(m, n_samples)` or `(m, p, n_samples)`."""
         draws = self.posterior_.sample(_key(random_state), self._test_points(X), n_samples)
@@ -250,7 +227,6 @@ class GPClassifier(ClassifierMixin, _Estimator):
         self.restarts = restarts
         self.random_state = random_state
 
-    @jax.enable_x64(True)
     def fit(self, X: Any, y: Any) -> Self:
         """Fits X of shape `(n, d)` to n labels of any type."""
         X, y = self._training_set(X, y)
@@ -269,7 +245,6 @@ class GPClassifier(ClassifierMixin, _Estimator):
         self.log_marginal_likelihood_value_ = float(np.mean(evidences))
         return self
 
-    @jax.enable_x64(True)
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each class, averaged over the latent function, as `(m, classes)`."""
         X = self._test_points(X)

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxgp.parameters import Mark, slots
+from jaxgp.modules import Module
+from jaxgp.parameters import Mark, as_given, slots
+from jaxgp.precision import FLOAT64, Program, is_float64, usual, usual_dtype
 
 
 def _interval(mark: Mark) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -43,13 +44,27 @@ def _to_free(value: Array, mark: Mark) -> Array:
     return free.astype(value.dtype)
 
 
-class Builder(eqx.Module):
+def _would_round(model: Any) -> bool:
+    """Whether JAX's usual dtype would lose digits of a tunable value that has to keep them."""
+    return usual_dtype() != FLOAT64 and any(
+        mark.stays_float64 and not mark.fixed and is_float64(value)
+        for _, value, mark, _ in slots(model)
+    )
+
+
+class Builder(Module):
     """The way back from `unconstrain`'s free values to a model. It is a pytree."""
 
     template: Any
 
     def __call__(self, free: dict[str, Array]) -> Any:
         """The model with these free values."""
+        if _would_round(self.template):
+            return as_given(_built(FLOAT64, self, free))
+        return self.natural(free)
+
+    def natural(self, free: dict[str, Array]) -> Any:
+        """The same, in the dtype of the free values."""
         found = slots(self.template)
         names = [slot.name for slot in found if not slot.mark.fixed]
         if not isinstance(free, dict) or set(free) != set(names):
@@ -68,6 +83,29 @@ class Builder(eqx.Module):
         return jnp.asarray(sum(jnp.sum(jnp.log(jnp.abs(slope))) for slope in slopes.values()))
 
 
+def _free_values(gp: Any) -> dict[str, Array]:
+    return {
+        name: _to_free(jnp.asarray(usual(value)), mark)
+        for name, value, mark, _ in slots(gp)
+        if not mark.fixed
+    }
+
+
+_unconstrained = Program(_free_values)
+
+
+@Program
+def _built(build: Builder, free: dict[str, Array]) -> Any:
+    """Free values are float32 here, so each gets back the digits that its start lost."""
+
+    def restored(value: Array, start: Array) -> Array:
+        lost, most = start - lax.reduce_precision(start, 8, 23), 2**-24 * jnp.abs(value)
+        return value + lax.stop_gradient(lost.clip(-most, most))
+
+    starts = _free_values(build.template)
+    return build.natural({k: restored(v, starts.get(k, v)) for k, v in free.items()})
+
+
 def unconstrain(gp: Any) -> tuple[dict[str, Array], Builder]:
     """Splits a model into its tunable values on the real line, and the function back.
 
@@ -80,18 +118,15 @@ def unconstrain(gp: Any) -> tuple[dict[str, Array], Builder]:
     >>> build(free).kernel
     RBF(lengthscale=3, variance=1)
     """
-    free = {
-        name: _to_free(jnp.asarray(value), mark)
-        for name, value, mark, _ in slots(gp)
-        if not mark.fixed
-    }
-    return free, Builder(gp)
+    free = _unconstrained(FLOAT64, gp) if _would_round(gp) else _free_values(gp)
+    names = (name for name, _, mark, _ in slots(gp) if not mark.fixed)
+    return {name: usual(free[name]) for name in names}, Builder(gp)
 
 
 def log_prior(gp: Any) -> Array | float:
     """The sum of the log priors at the natural values: those given with `param`, or defaults."""
     return sum(
-        jnp.sum(mark.prior(value)) if mark.prior else owner.default_prior(name)
+        jnp.sum(mark.prior(usual(value))) if mark.prior else owner.default_prior(name)
         for name, value, mark, owner in slots(gp)
         if mark.prior or not (owner is None or mark.fixed)
     )

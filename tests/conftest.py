@@ -18,17 +18,26 @@ settings.load_profile("quick")
 
 @pytest.fixture(autouse=True)
 def x64(request):
-    """Tests run in float64, unless they ask for `dtype`, which runs them with x64 off as well."""
-    wide = "dtype" not in request.fixturenames or request.getfixturevalue("dtype") == np.float64
-    if wide and jax.default_backend() == "tpu":
+    """Tests run with x64 on, so that references in JAX are exact, unless their `mode` differs."""
+    mode = request.getfixturevalue("mode") if "mode" in request.fixturenames else "x64 on"
+    if mode != "float32" and jax.default_backend() == "tpu":
         pytest.skip("TPUs have no float64")
-    with jax.enable_x64(wide):
+    with jax.enable_x64(mode == "x64 on"):
         yield
 
 
-@pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
-def dtype(request):
+@pytest.fixture(params=["float32", "x64 on"])
+def mode(request):
+    """A module may override this to add "x64 off", in which models still compute in float64."""
     return request.param
+
+
+@pytest.fixture
+def dtype(mode, monkeypatch):
+    """What models compute in. float32 is made their default, as it is on a TPU."""
+    if mode == "float32":
+        monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    return np.float32 if mode == "float32" else np.float64
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,8 +1,11 @@
+import dataclasses
+import inspect
 import json
 import os
 import pickle
 import subprocess
 import sys
+from copy import deepcopy
 from pathlib import Path
 
 import chex
@@ -13,45 +16,18 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import assert_close, problem
+from saved_models import FRAMES, Cauchy, belief, cases, cauchy, drift, findings, own_model, scatter
 
 import jaxgp
 from jaxgp import fixed, means, param, solvers
 from jaxgp import kernels as k
 from jaxgp.likelihoods import Poisson, StudentT
+from jaxgp.parameters import Function, Parameterized
+from jaxgp.storage.tags import TAGS
 
 X, Y = problem(12)
 FRAME = pd.DataFrame({"day": 2_460_000 + X[:, 0], "depth": X[:, 1]})
 VERSION_1 = Path(__file__).parent / "data" / "version_1.npz"
-
-
-def cauchy(x, z, scale):
-    return 1 / (1 + jnp.sum((x - z) ** 2) / scale**2)
-
-
-def drift(x):
-    return x[0]
-
-
-def scatter(x):
-    return 0.1 + x[1] ** 2
-
-
-def belief(value):
-    return -value
-
-
-class Cauchy(k.Radial):
-    power: float = jaxgp.hyperparameter("shape")
-
-    def profile(self, squared):
-        return (1 + squared) ** -self.power
-
-
-def own_model(seed, width=3):
-    """Every kind of code that a user can supply. Each value depends on the seed."""
-    network = eqx.nn.MLP(2, 1, width, 1, jnp.tanh, key=jax.random.key(seed))
-    kernel = k.from_function(cauchy, scale=1 + seed) + k.Warp(network, Cauchy(power=2 + seed))
-    return jaxgp.GP(kernel * k.Constant(param(1 + seed, prior=belief)), scatter, drift)
 
 
 def assert_same(actual, expected):
@@ -116,7 +92,7 @@ def test_a_model_keeps_its_structure_values_marks_and_dtype(gp, again, dtype):
     assert_same(pickle.loads(pickle.dumps(gp())), gp())
 
 
-def test_a_posterior_keeps_its_data_offsets_names_and_capacity(again, dtype):
+def test_a_posterior_keeps_its_data_names_and_capacity(again, dtype):
     mask, gp = np.arange(12) != 3, jaxgp.GP(k.RBF(), 0.1, 3000)
     y = np.where(mask, 3000 + Y, np.nan)
     posterior = jaxgp.posterior(gp, FRAME, y, y_var=0.01, mask=mask, capacity=16)
@@ -131,11 +107,10 @@ def test_counts_keep_their_exposures_through_an_update(again):
     assert_close(again(posterior).predict(X), posterior.predict(X), 1e-12)
 
 
-def test_a_float32_model_stays_float32_with_x64_on(path):
-    with jax.enable_x64(False):
-        gp = jaxgp.GP(k.RBF(0.1))
-    jaxgp.save(path, gp)
-    assert_same(jaxgp.load(path), gp)
+def test_a_float32_posterior_stays_float32(again):
+    posterior = jaxgp.posterior(jaxgp.GP(k.RBF(0.1), dtype=np.float32), X, Y)
+    assert again(posterior).mean().dtype == np.float32
+    assert_same(again(posterior), posterior)
 
 
 def test_a_batch_of_posteriors(again):
@@ -222,15 +197,66 @@ def test_missing_or_different_code_is_named(path):
         jaxgp.load(path, like=cauchy)
 
 
-def test_a_new_class_of_ours_needs_no_registration_and_loses_its_mesh(again):
-    class Meshed(solvers.Dense):
-        __module__ = "jaxgp.solvers.meshed"
-        seed: jax.Array
-        mesh: jax.sharding.Mesh | None = eqx.field(static=True, default=None)
+def test_a_solver_loses_its_mesh(again):
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "rows")
+    loaded = again(jaxgp.GP(k.RBF(), solver=solvers.Inducing(X, mesh=mesh)))
+    assert_same(loaded, jaxgp.GP(k.RBF(), solver=solvers.Inducing(X)))
 
-    seed, mesh = jnp.asarray(np.uint32([2**32 - 1])), jax.sharding.Mesh(jax.devices()[:1], "rows")
-    loaded = again(jaxgp.GP(k.RBF(), solver=Meshed(seed, mesh)))
-    assert_same(loaded, jaxgp.GP(k.RBF(), solver=Meshed(seed)))
+
+def test_every_public_class_has_a_tag_with_all_its_arguments():
+    modules = [k, means, jaxgp.noise, jaxgp.likelihoods, solvers]
+    classes = {c for m in modules for c in vars(m).values() if inspect.isclass(c)}
+    bases = {k.Kernel, k.Stationary, k.Radial, means.Mean, jaxgp.likelihoods.Likelihood}
+    ours = {c for c in classes if issubclass(c, Parameterized)} - bases
+    stored = {tag.kind: set(tag.arguments.split()) for tag in TAGS.values()}
+    for kind in ours - {Parameterized, Function, solvers.Solver} | {jaxgp.GP}:
+        assert stored[kind] == {f.name for f in dataclasses.fields(kind)} - {"marks", "mesh"}
+
+
+def test_a_file_names_public_tags_and_arguments_alone(path):
+    jaxgp.save(path, jaxgp.GP(k.RBF(fixed(2)).on(slice(1)), dtype=np.float32))
+    with np.load(path) as archive:
+        structure = json.loads(archive["structure"].item())
+    lengthscale = {"value": {"array": "array_0"}, "fixed": True}
+    variance = {"value": {"array": "array_1"}, "unset": True}
+    rbf = {"tag": "kernels.RBF", "arguments": {"lengthscale": lengthscale, "variance": variance}}
+    arguments = structure["object"]["arguments"]
+    assert (structure["version"], arguments["dtype"]) == (2, {"dtype": "float32"})
+    assert arguments["kernel"] == {
+        "tag": "kernels.on",
+        "arguments": {"kernel": rbf, "columns": {"slice": [None, 1, None]}},
+    }
+
+
+@pytest.mark.parametrize("with_data", [False, True])
+def test_like_must_compute_what_was_saved(with_data, path):
+    def model(activation=jnp.tanh, mean=lambda x: x[0], prior=lambda value: -value):
+        network = eqx.nn.MLP(2, 2, 4, 1, activation, key=jax.random.key(0))
+        return jaxgp.GP(k.Warp(network, k.RBF(param(0.01, prior=prior))), 0.1, mean)
+
+    jaxgp.save(path, jaxgp.posterior(model(), X, Y) if with_data else model())
+    assert type(jaxgp.load(path, like=model())).__name__ == ("Posterior" if with_data else "GP")
+    others = {
+        "kernel": model(activation=jax.nn.relu),
+        "mean": model(mean=lambda x: x[1]),
+        "prior": model(prior=lambda value: -2 * value),
+    }
+    for part, like in others.items():
+        with pytest.raises(ValueError, match=f"model.gp was saved with other code: like's {part}"):
+            jaxgp.load(path, like=like)
+
+
+def test_save_keeps_a_mode_follows_a_link_and_names_a_missing_folder(path):
+    link = path.with_name("latest")
+    path.touch(0o600)
+    link.symlink_to(path.name)
+    jaxgp.save(link, jaxgp.GP(k.RBF(2)))
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o600
+    assert jaxgp.load(path).kernel.lengthscale == 2
+    with pytest.raises(FileNotFoundError, match="absent/model.gp'$"):
+        jaxgp.save(path.parent / "absent" / "model.gp", jaxgp.GP(k.RBF()))
+    with pytest.raises(ValueError, match="is not a file"):
+        jaxgp.save(path.parent, jaxgp.GP(k.RBF()))
 
 
 def test_a_missing_field_takes_its_default(path):
@@ -252,17 +278,20 @@ def set_in_gp(**changes):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda s: s.update(version=2), "has format version 2, newer.*Upgrade"),
+        (lambda s: s.update(version=3), "has format version 3, newer.*Upgrade"),
         (lambda s: s.update(format="other"), "was not written by jaxgp.save"),
         (lambda s: s.update(object=3), "was not written by jaxgp.save"),
-        (lambda s: fields(s).pop("steps"), "is damaged: object.steps is missing"),
+        (lambda s: fields(s).pop("steps"), "cannot be read at object: .*steps"),
         (set_in_gp(kernel={"class": "this.Zen", "fields": {}}), "holds a 'this.Zen'"),
-        (set_in_gp(kernel={"class": "solvers.Dense", "fields": {}}), ".*gp.kernel is a Dense"),
-        (set_in_gp(kernel={"class": "kernels.Radial", "fields": {}}), ".*gp.kernel cannot be"),
-        (set_in_gp(mean="high"), "is damaged: gp.mean is a str"),
-        (set_in_gp(marks={"tuple": [1]}), "is damaged: gp.marks is a tuple"),
+        (
+            set_in_gp(kernel={"class": "solvers.Dense", "fields": {}}),
+            "cannot be read at gp: kernel must",
+        ),
+        (set_in_gp(kernel={"class": "kernels.Radial", "fields": {}}), "holds a 'kernels.Radial'"),
+        (set_in_gp(mean="high"), "cannot be read at gp: mean must hold real numbers"),
+        (set_in_gp(marks={"tuple": [1]}), "is damaged"),
         (set_in_gp(mean={"array": "absent"}), "is damaged: gp.mean cannot be read"),
-        (set_in_gp(colour=1), "gives GP the unknown field 'colour'"),
+        (set_in_gp(colour=1), "gives GP the unknown argument 'colour'"),
     ],
 )
 def test_a_wrong_structure_is_refused_by_name(edit, message, path):
@@ -292,9 +321,16 @@ def test_truncated_and_foreign_files_are_refused_by_name(write, path):
         jaxgp.load(path)
 
 
-def test_float64_is_never_narrowed():
-    with jax.enable_x64(False), pytest.raises(ValueError, match="float64.*jax_enable_x64"):
-        jaxgp.load(VERSION_1)
+def test_files_and_pickles_keep_their_digits_with_x64_off(again):
+    gp, t = jaxgp.GP(k.RBF(0.3) * k.Cosine(fixed(0.123456789)), 1e-9, 0.1), 1e6 + X[:, 0]
+    posterior = jaxgp.posterior(gp, t, Y)
+    expected = jax.device_get(posterior.predict(t + 0.01))
+    with jax.enable_x64(False):
+        for copy in (again(posterior), pickle.loads(pickle.dumps(posterior)), deepcopy(posterior)):
+            assert_close(copy.predict(t + 0.01), expected, 1e-12)
+            assert_close(jax.jit(lambda p: p.predict(t + 0.01))(copy), expected, 1e-6)
+        for copy in (again(gp), pickle.loads(pickle.dumps(gp))):
+            assert jax.tree.leaves(jax.device_get(copy)) == [0.3, 1, 0.123456789, 1, 1e-9, 0.1]
 
 
 def test_a_failed_save_leaves_the_old_file_alone(path, monkeypatch):
@@ -322,3 +358,30 @@ def test_what_cannot_be_saved_is_refused(path):
     with pytest.raises(ValueError, match="outgrew its capacity"):
         jaxgp.save(path, eqx.tree_at(lambda p: p.used, full, jnp.int32(full.capacity + 1)))
     assert not path.exists()
+
+
+@pytest.mark.parametrize("saved_in", FRAMES)
+@pytest.mark.parametrize("name", list(cases(0, 0)))
+def test_version_1_files_open_whole_and_survive_a_new_save(name, saved_in, again):
+    folder, offsets = VERSION_1.with_suffix(""), FRAMES[saved_in]
+    expected = json.loads((folder / "findings.json").read_text())[f"{name}_{saved_in}"]
+    with jax.enable_x64(False):
+        like, _, points = cases(*offsets)[name]
+        like = own_model(1) if name == "own_code" else like
+        loaded = jaxgp.load(folder / f"{name}_{saved_in}.npz", like=like)
+        found, copy = findings(loaded, points, *offsets), again(loaded, like=like)
+    assert_same(copy, loaded)
+    # y is of size 1, and float32 rounded both its arithmetic and its means near 3,000.
+    # A batch is evaluated under vmap, so its results are float32 now.
+    tolerance = 1e-4 if saved_in == "float32" else 1e-6 if name == "batch" else 1e-10
+    for moment in ("mean", "variance"):
+        rounding = np.finfo(saved_in).eps
+        np.testing.assert_allclose(found.pop(moment), expected.pop(moment), rounding, tolerance)
+    # Iterative's evidence is an estimate, from probes that depend on the dtype.
+    slack = 0.5 if (name, saved_in) == ("iterative", "float32") else 24 * tolerance
+    assert found.pop("evidence") == pytest.approx(expected.pop("evidence"), abs=slack)
+    if (name, saved_in) == ("inducing_count", "float32"):
+        expected["tunable"].append("solver.points")
+    if (name, saved_in) == ("weight_space", "float32"):
+        expected["kernel"] = expected["kernel"].replace("seed=5", "seed=5, dtype=float32")
+    assert found == expected

@@ -15,6 +15,8 @@ from jaxgp.kernels.base import terms, walk
 from jaxgp.kernels.derivatives import too_rough
 from jaxgp.kernels.outputs import count_outputs
 from jaxgp.model import GP
+from jaxgp.precision import FLOAT32, Program
+from jaxgp.rounding import USE_FLOAT64
 from jaxgp.solvers import Dense, Solver, StateSpace
 from jaxgp.solvers.kronecker import Kronecker
 from jaxgp.solvers.laplace import Laplace
@@ -50,7 +52,7 @@ def _for_outputs(gp: GP, data: Data, noise: Array) -> Solver:
 
 def pose(gp: GP, data: Data) -> tuple[Solver, Problem]:
     """Subtracts the mean and gathers the noise, once for every solver."""
-    gp, data = gp.framed(data), data.cleaned()
+    data = data.cleaned()
     noise = gp.noise_at(data.X, data.y.shape[1])
     # A traced negative variance cannot be refused, and must not give a plausible answer.
     for part in (noise, *([] if data.y_var is None else [data.y_var])):
@@ -94,6 +96,8 @@ def require_success(gp: GP, result: Array) -> None:
     if not has_failed(result):
         return
     causes = [gp.solver.failure()]
+    if gp.compute_dtype == FLOAT32:
+        causes.insert(0, f"float32 cannot resolve so little noise in so many rows. {USE_FLOAT64}.")
     if isinstance(gp.kernel, Derivatives):
         causes.insert(0, str(too_rough(gp.kernel.kernel)))
     if not gp.is_gaussian:
@@ -101,11 +105,13 @@ def require_success(gp: GP, result: Array) -> None:
     raise ValueError(" Or else: ".join(causes))
 
 
-@jax.jit
 def evidence(gp: GP, data: Data) -> Array:
     """`log_marginal_likelihood` of data that is already checked."""
     solver, problem = pose(gp, data)
     return solver.evidence(problem)
+
+
+_evidence = Program(evidence)
 
 
 def log_marginal_likelihood(
@@ -133,6 +139,7 @@ def log_marginal_likelihood(
     >>> round(float(jaxgp.log_marginal_likelihood(gp, [0.0], [0.0])), 4)
     -1.2655
     """
-    value = evidence(gp, beside(prepare(gp, X, y, y_var, mask), X, y))
+    data = beside(prepare(gp, X, y, y_var, mask), X, y)
+    value = _evidence(data.X.dtype, gp, data, given=(X, y))
     require_success(gp, value)
     return value

@@ -1,6 +1,5 @@
 """The joint density of whitened latent values and the data, for sampling the former exactly."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -13,45 +12,52 @@ from jaxgp.kernels.outputs import stacked
 from jaxgp.linalg import gaussian
 from jaxgp.linalg.primitives import matmul
 from jaxgp.model import GP, squeezed
-from jaxgp.modules import evolve
+from jaxgp.modules import Module, evolve
+from jaxgp.precision import Program
 from jaxgp.solvers import Dense
 from jaxgp.solvers.problem import Covariance
 
 
-class LogJointDensity(eqx.Module):
+class LogJointDensity(Module):
     """A function of v, which has the shape of y and gives f = m(X) + L v. It is a pytree."""
 
     gp: GP
     data: Data
     cholesky: Array
 
-    def _framed(self, white: Array) -> Array:
-        data = self.data.cleaned()
-        if squeezed(data.y).shape != jnp.shape(white):
-            raise ValueError(
-                f"v must have y's shape, {squeezed(data.y).shape}, not {jnp.shape(white)}."
-            )
-        draws = matmul(self.cholesky.T, white.reshape(len(self.cholesky), -1)).reshape(data.y.shape)
-        return draws + self.gp.framed(data).mean_at(data.X, data.y.shape[1])
-
-    @jax.jit
     def latent(self, white: Array) -> Array:
         """f at the data's points."""
-        return squeezed(self._framed(white) + (0 if self.data.level is None else self.data.level))
+        return squeezed(_latent(self.gp.compute_dtype, self, white, given=(white,)))
 
-    @jax.jit
     def __call__(self, white: Array) -> Float[Array, ""]:
-        data = self.data.cleaned()
-        f = self._framed(white) + log_exposure(data.exposure)
-        noise = pose(self.gp, data)[1].noise.reshape(len(f), -1)
-        terms = self.gp.framed(data).likelihood.log_density(data.y, f, noise)
-        return jnp.sum(terms, where=data.observed()) + jax.scipy.stats.norm.logpdf(white).sum()
+        return _density(self.gp.compute_dtype, self, white, given=(white,))
 
 
-@jax.jit
-def _factor(gp: GP, data: Data) -> Array:
-    kernel, X = stacked(gp.framed(data).kernel, data.cleaned().X)
-    return gaussian.cholesky(Covariance(kernel, X, jnp.zeros_like(X[:, 0]), None))[0]
+@Program
+def _latent(joint: LogJointDensity, white: Array) -> Array:
+    data, U = joint.data.cleaned(), joint.cholesky
+    if squeezed(data.y).shape != jnp.shape(white):
+        raise ValueError(
+            f"v must have y's shape, {squeezed(data.y).shape}, not {jnp.shape(white)}."
+        )
+    draws = matmul(U.T, white.reshape(len(U), -1)).reshape(data.y.shape)
+    return draws + joint.gp.mean_at(data.X, data.y.shape[1])
+
+
+@Program
+def _density(joint: LogJointDensity, white: Array) -> Array:
+    gp, data = joint.gp, joint.data.cleaned()
+    f = _latent(data.X.dtype, joint, white) + log_exposure(data.exposure)
+    noise = pose(gp, data)[1].noise.reshape(len(f), -1)
+    terms = gp.likelihood.log_density(data.y, f, noise)
+    return jnp.sum(terms, where=data.observed()) + jax.scipy.stats.norm.logpdf(white).sum()
+
+
+@Program
+def _factorised(gp: GP, data: Data) -> LogJointDensity:
+    kernel, X = stacked(gp.kernel, data.cleaned().X)
+    U, _ = gaussian.cholesky(Covariance(kernel, X, jnp.zeros_like(X[:, 0]), None))
+    return LogJointDensity(gp, data, U)
 
 
 def log_joint_density(
@@ -70,6 +76,6 @@ def log_joint_density(
     """
     gp = evolve(gp, solver=Dense()) if isinstance(gp, GP) else gp
     data = beside(prepare(gp, X, y, y_var, mask), X, y)
-    factor = _factor(gp, data)
-    require_success(gp, factor)
-    return LogJointDensity(gp, data, factor)
+    joint = _factorised(data.X.dtype, gp, data)
+    require_success(gp, joint.cholesky)
+    return joint

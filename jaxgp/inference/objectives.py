@@ -1,6 +1,5 @@
 """Densities besides the evidence: for cross-validation, and for sampling hyperparameters."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,12 +11,14 @@ from jaxgp.data import Data
 from jaxgp.inference.evidence import evidence, pose, prepare, require_success
 from jaxgp.likelihoods import Gaussian
 from jaxgp.model import GP
+from jaxgp.modules import Module
 from jaxgp.parameters import slots
+from jaxgp.precision import Program, on_device
 from jaxgp.solvers.laplace import Laplace
 from jaxgp.transforms import Builder, log_prior
 
 
-@jax.jit
+@Program
 def _loo_log_density(gp: GP, data: Data) -> Array:
     solver, problem = pose(gp, data)
     mean, variance = solver.leave_one_out(problem)
@@ -43,21 +44,27 @@ def loo_log_density(
 
     It takes the arguments of `log_marginal_likelihood`.
     """
-    value = _loo_log_density(gp, beside(prepare(gp, X, y, y_var, mask), X, y))
+    data = beside(prepare(gp, X, y, y_var, mask), X, y)
+    value = _loo_log_density(data.X.dtype, gp, data, given=(X, y))
     require_success(gp, value)
     return value
 
 
-class LogPosteriorDensity(eqx.Module):
+@Program
+def _log_posterior_density(build: Builder, data: Data, free: dict[str, Array]) -> Array:
+    gp = build.natural(free)
+    return evidence(gp, data) + log_prior(gp) + build.log_jacobian(free)
+
+
+class LogPosteriorDensity(Module):
     """A function of `unconstrain`'s free values, and a pytree."""
 
     build: Builder
     data: Data
 
-    @jax.jit
     def __call__(self, free: dict[str, Array]) -> Float[Array, ""]:
-        gp = self.build(free)
-        return evidence(gp, self.data) + log_prior(gp) + self.build.log_jacobian(free)
+        dtype, given = self.build.template.compute_dtype, tuple(jax.tree.leaves(free))
+        return _log_posterior_density(dtype, self.build, self.data, free, given=given)
 
 
 def log_posterior_density(
@@ -82,4 +89,4 @@ def log_posterior_density(
                 f"{name} has no prior, so its posterior may be improper. Give it "
                 "param(value, prior=...) or an upper bound, or make it fixed(value)."
             )
-    return LogPosteriorDensity(Builder(gp), data)
+    return on_device(LogPosteriorDensity(Builder(gp), data), data.X.dtype)

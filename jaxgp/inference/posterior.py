@@ -18,7 +18,9 @@ from jaxgp.inference.programs import Conditioned, Prediction
 from jaxgp.kernels.base import terms
 from jaxgp.kernels.derivatives import require_smooth, too_rough
 from jaxgp.model import GP, count
-from jaxgp.modules import assemble, evolve, pytree_method
+from jaxgp.modules import Module, assemble, evolve, pytree_method
+from jaxgp.parameters import as_given
+from jaxgp.precision import Program, exemplar, for_caller
 from jaxgp.solvers.state import State
 
 
@@ -28,25 +30,32 @@ class Posterior(Conditioned):
     With p outputs, every result has a last axis of length p.
 
     Attributes:
-        gp: The model.
+        prior: The model, in the dtype of the computation. `gp` is the one to go on with.
         data: The observations, followed by any spare rows.
         state: The solver's factorisation.
         used: How many rows are in use, or None if there are no spare ones.
         columns: The names of the columns, if X was a data frame.
+        exemplar: An empty array of the data's kind, JAX or NumPy, for calls that are given none.
     """
 
     used: Array | None = None
     columns: tuple[str, ...] | None = eqx.field(static=True, default=None)
+    exemplar: Any = None
+
+    @property
+    def gp(self) -> GP:
+        """The model."""
+        return as_given(self.prior)
 
     @property
     def jitter(self) -> Array:
         """What had to be added to the diagonal; 0 when nothing had."""
-        return self.state.jitter
+        return for_caller(self.state.jitter, self.exemplar)
 
     @property
     def log_marginal_likelihood(self) -> Array:
         """The evidence of the data. It is NaN if conditioning failed under tracing."""
-        return self.state.evidence
+        return for_caller(self.state.evidence, self.exemplar)
 
     @property
     def diagnostics(self) -> dict[str, Array]:
@@ -55,7 +64,7 @@ class Posterior(Conditioned):
         `Inducing` gives the `gap` to an upper bound on the evidence; `Iterative` its `residual`,
         `iterations` and `converged`; and a non-Gaussian likelihood `newton_steps` and `converged`.
         """
-        return self.state.diagnostics()
+        return for_caller(self.state.diagnostics(), self.exemplar)
 
     @property
     def capacity(self) -> int:
@@ -72,7 +81,21 @@ class Posterior(Conditioned):
         """Whether a traced `update` ran out of capacity, which makes every result NaN."""
         return self.size > self.capacity
 
-    def _locate(self, X: ArrayLike | None) -> Array:
+    def _run(self, program: Program, *args: Any, given: tuple | None = (None,)) -> Any:
+        """A program's results, in the form for a caller who has given these data."""
+        dtype = self.prior.compute_dtype
+        if self.state.evidence.dtype != dtype:
+            raise ValueError(
+                f"This posterior was made in {dtype}, and has since become "
+                f"{self.state.evidence.dtype}, as NumPy arrays do when they enter JAX with x64 "
+                "off. Pass it on as it was made, or use jaxgp.save or pickle."
+            )
+        if given is not None and given[0] is None:
+            given = (self.exemplar,)
+        return program(dtype, self, *args, given=given)
+
+    def locate(self, X: ArrayLike | None) -> Array:
+        """Test points as a checked `(m, d)` array, in the dtype of the computation."""
         if self.data.X.ndim > 2:
             raise ValueError("This is a batch of posteriors. Call it under jax.vmap.")
         return self._in_use(self.data.X) if X is None else locate(X, self.data, self.columns)
@@ -83,13 +106,13 @@ class Posterior(Conditioned):
 
     def _checked(self, result: Any) -> Any:
         """Raises in a bare call if a solver's iterations have left NaN in the result."""
-        if self.gp.solver.iterates:
-            require_success(self.gp, jax.tree.leaves(result)[-1])
+        if self.prior.solver.iterates:
+            require_success(self.prior, jax.tree.leaves(result)[-1])
         return result
 
     def _exposure(self, given: Any, rows: int, *, required: bool) -> Any:
         """The exposure of new rows: as given, or else the likelihood's if it is one number."""
-        own = self.gp.exposure
+        own = self.prior.exposure
         if own is None and given is not None:
             raise ValueError("Only a Poisson likelihood takes an exposure.")
         if given is None and own is not None and own.ndim and required:
@@ -98,7 +121,7 @@ class Posterior(Conditioned):
         return None if given is None else as_exposure(given, rows, self.data.y.shape[1])
 
     def _observe(self, X: Any, y: Any, y_var: Any, mask: Any, exposure: Any) -> Data:
-        """New rows, in the frame of the old. One row may be given without its axis."""
+        """New rows, checked against the old. One row may be given without its axis."""
         points, y = arrays.as_real(arrays.in_order(X, self.columns), "X"), arrays.as_real(y, "y")
         is_one_row = y.ndim == (self.data.y.shape[1] > 1) and points.ndim < 2
         if is_one_row and (y.ndim == 0 or points.size == self.data.X.shape[1]):
@@ -108,7 +131,7 @@ class Posterior(Conditioned):
                 for name, given in (("y_var", y_var), ("mask", mask))
             )
         exposure = self._exposure(exposure, len(arrays.as_points(points)), required=True)
-        new = self.gp.observe(points, y, y_var, mask, exposure=exposure, like=self.data)
+        new = self.prior.observe(points, y, y_var, mask, exposure=exposure)
         for name, ours, theirs in (("X", self.data.X, new.X), ("y", self.data.y, new.y)):
             if ours.shape[1] != theirs.shape[1]:
                 raise ValueError(
@@ -119,7 +142,7 @@ class Posterior(Conditioned):
     @pytree_method
     def mean(self, X: ArrayLike | None = None) -> Float[Array, " m"]:
         """The posterior mean alone, in O(n) a point. Without X, at the training points."""
-        return programs.mean(self, self._locate(X))
+        return self._run(programs.mean, self.locate(X), given=(X,))
 
     @pytree_method
     def predict(
@@ -138,10 +161,10 @@ class Posterior(Conditioned):
         >>> round(mean.item(), 6), round(variance.item(), 6)
         (1.0, 0.5)
         """
-        if include_noise and not self.gp.is_gaussian:
+        if include_noise and not self.prior.is_gaussian:
             raise ValueError("include_noise is for Gaussian noise. Use predict_observation.")
         flags = bool(full_cov), bool(include_noise)
-        return self._checked(programs.predict(self, self._locate(X), *flags))
+        return self._checked(self._run(programs.predict, self.locate(X), *flags, given=(X,)))
 
     @pytree_method
     def predict_observation(
@@ -151,9 +174,9 @@ class Posterior(Conditioned):
 
         Counts are at the `exposure` given, or else the likelihood's if it is one number, or else 1.
         """
-        X = self._locate(X)
-        exposure = self._exposure(exposure, len(X), required=False)
-        return self._checked(programs.observation(self, X, exposure))
+        points = self.locate(X)
+        exposure = self._exposure(exposure, len(points), required=False)
+        return self._checked(self._run(programs.observation, points, exposure, given=(X,)))
 
     @pytree_method
     def log_predictive_density(
@@ -167,7 +190,7 @@ class Posterior(Conditioned):
     ) -> Float[Array, " m"]:
         """log p(y | data) for each new observation on its own, and 0 where `mask` is false."""
         new = self._observe(X, y, y_var, mask, exposure)
-        return self._checked(programs.log_predictive(self, new))
+        return self._checked(self._run(programs.log_predictive, new, given=(X, y)))
 
     @pytree_method
     def gradient(self, X: ArrayLike | None = None) -> Prediction:
@@ -177,20 +200,21 @@ class Posterior(Conditioned):
         >>> jaxgp.posterior(gp, [0.0], [0.0]).gradient([50.0]).variance.tolist()
         [[0.25]]
         """
-        require_smooth(self.gp.kernel)
-        result = programs.gradient(self, self._locate(X))
-        if not self.gp.solver.iterates and has_failed(result.variance):
-            raise too_rough(self.gp.kernel)
+        require_smooth(self.prior.kernel)
+        result = self._run(programs.gradient, self.locate(X), given=(X,))
+        if not self.prior.solver.iterates and has_failed(result.variance):
+            raise too_rough(self.prior.kernel)
         return self._checked(result)
 
     def weights(self) -> Prediction:
         """With `WeightSpace`, the mean `(h,)` and covariance `(h, h)` of the features' weights."""
-        return programs.weights(self)
+        return self._run(programs.weights)
 
     @pytree_method
     def sample(self, key: Array, X: ArrayLike | None = None, num: int = 1) -> Float[Array, "num m"]:
         """Joint draws of the latent function, in O(m³) with the default solver."""
-        return self._checked(programs.sample(self, key, self._locate(X), count(num)))
+        draws = self._run(programs.sample, key, self.locate(X), count(num), given=(X,))
+        return self._checked(draws)
 
     def sample_paths(self, key: Array, num: int = 1) -> "Paths":
         """Draws of the latent function that can be evaluated anywhere, and differentiated.
@@ -198,7 +222,7 @@ class Posterior(Conditioned):
         Each is a random-feature draw from the prior, moved onto the data by the exact update. The
         result maps `(m, d)` points to `(num, m)` values, in time linear in m.
         """
-        return Paths(self, key, programs.drawn(self, key, count(num)), count(num))
+        return Paths(self, key, self._run(programs.drawn, key, count(num), given=None), count(num))
 
     @pytree_method
     def components(self, X: ArrayLike | None = None) -> dict[str, Prediction]:
@@ -207,8 +231,8 @@ class Posterior(Conditioned):
         The keys are "mean", and each term's position and type, as in "0: RBF". The means add up to
         the prediction. The variances do not, since the terms are correlated given the data.
         """
-        names = [f"{i}: {type(term).__name__}" for i, term in enumerate(terms(self.gp.kernel))]
-        parts = map(self._checked, programs.components(self, self._locate(X)))
+        names = [f"{i}: {type(term).__name__}" for i, term in enumerate(terms(self.prior.kernel))]
+        parts = map(self._checked, self._run(programs.components, self.locate(X), given=(X,)))
         return dict(zip([*names, "mean"], parts, strict=True))
 
     def loo(self) -> Prediction:
@@ -216,8 +240,8 @@ class Posterior(Conditioned):
 
         Masked rows are NaN. So are spare rows, which are kept only when the posterior is traced.
         """
-        found = programs.loo(self)
-        if self.gp.solver.iterates:
+        found = self._run(programs.loo)
+        if self.prior.solver.iterates:
             variance = found.variance.reshape(self.data.y.shape)
             self._checked(jnp.where(self.data.observed(), variance, 0))
         return Prediction(*map(self._in_use, found))
@@ -246,14 +270,14 @@ class Posterior(Conditioned):
             capacity = size if arrays.is_traced(self, new) else bucket(size)
         elif len(new.X) > capacity:
             raise ValueError(f"{len(new.X)} more rows cannot fit in a capacity of {capacity}.")
-        require_room(self.gp, new, capacity)
-        data, state, used = programs.update(self, self.size, new, capacity)
-        require_success(self.gp, state.evidence)
+        require_room(self.prior, new, capacity)
+        data, state, used = self._run(programs.update, self.size, new, capacity, given=None)
+        require_success(self.prior, state.evidence)
         is_full = self.used is None and arrays.is_traced(self, new)
         return evolve(self, data=data, state=state, used=None if is_full else used)
 
 
-class Paths(eqx.Module):
+class Paths(Module):
     """Sample paths of a posterior: a pytree, and a function from X to `(num, m)`."""
 
     posterior: Posterior
@@ -262,15 +286,24 @@ class Paths(eqx.Module):
     num: int = eqx.field(static=True)
 
     def __call__(self, X: ArrayLike) -> Float[Array, "num m"]:
-        points = self.posterior._locate(X)
-        values = programs.paths(self.posterior, self.updates, self.key, points, self.num)
+        points = self.posterior.locate(X)
+        arguments = self.updates, self.key, points, self.num
+        values = self.posterior._run(programs.paths, *arguments, given=(X,))
         return self.posterior._checked(values)
 
 
-def condition(gp: GP, data: Data, used: int | None, columns: tuple[str, ...] | None) -> Posterior:
+def condition(
+    gp: GP,
+    data: Data,
+    used: int | None,
+    capacity: int | None,
+    columns: tuple[str, ...] | None,
+    given: tuple,
+) -> Posterior:
     """`posterior` for data that is already checked. A failure leaves NaN in it."""
-    data, state, size = programs.condition(gp, data, None if used is None else np.int32(used))
-    return assemble(Posterior, gp=gp, data=data, state=state, used=size, columns=columns)
+    size = None if used is None else np.int32(used)
+    found, size = programs.condition(data.X.dtype, gp, data, size, int(capacity or len(data.X)))
+    return assemble(Posterior, **vars(found), used=size, columns=columns, exemplar=exemplar(*given))
 
 
 def posterior(
@@ -300,7 +333,8 @@ def posterior(
                 f"capacity must be a whole number, at least {used}, but is {capacity}."
             )
         require_room(gp, data, capacity)
-        data = data.padded(capacity)
-    result = condition(gp, beside(data, X, y), used, arrays.column_names(X))
+        if not arrays.is_traced(data):  # On the host, so that all sizes share one program.
+            data = data.padded(capacity)
+    result = condition(gp, beside(data, X, y), used, capacity, arrays.column_names(X), (X, y))
     require_success(gp, result.state.evidence)
     return result

@@ -1,4 +1,4 @@
-"""The compiled programs behind `Posterior`'s methods. Points are already checked and framed."""
+"""The compiled programs behind `Posterior`'s methods. Points are already checked."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from jaxgp.kernels.derivatives import along
 from jaxgp.linalg.streaming import map_rows
 from jaxgp.model import GP, squeezed
 from jaxgp.modules import Module, evolve
+from jaxgp.precision import Program, program
 from jaxgp.solvers.problem import Problem
 from jaxgp.solvers.state import Moments, State
 
@@ -28,13 +29,13 @@ class Prediction(NamedTuple):
 class Conditioned(Module):
     """A model, its data, and what its solver made of them."""
 
-    gp: GP
+    prior: GP
     data: Data
     state: State
 
 
 def _problem(model: Conditioned) -> Problem:
-    return pose(model.gp, model.data)[1]
+    return pose(model.prior, model.data)[1]
 
 
 def _poison(model: Conditioned) -> Array:
@@ -42,15 +43,12 @@ def _poison(model: Conditioned) -> Array:
     return jnp.where(jnp.isnan(model.state.evidence), jnp.nan, 0).astype(model.data.X.dtype)
 
 
-def _prior_mean(model: Conditioned, X: Array, *, raw: bool = True) -> Array:
-    """The prior mean, in the caller's units or else in the data's frame."""
-    data = model.data
-    mean = model.gp.framed(data).mean_at(X, data.y.shape[1]) + _poison(model)
-    return mean + data.level if raw and data.level is not None else mean
+def _prior_mean(model: Conditioned, X: Array) -> Array:
+    return model.prior.mean_at(X, model.data.y.shape[1]) + _poison(model)
 
 
 def _noise(model: Conditioned, X: Array) -> Array:
-    return model.gp.framed(model.data).noise_at(X, model.data.y.shape[1])
+    return model.prior.noise_at(X, model.data.y.shape[1])
 
 
 def _by_output(mean: Array, variance: Array) -> Moments:
@@ -62,17 +60,17 @@ def _prediction(model: Conditioned, mean: Array, spread: Array) -> Prediction:
     return Prediction(squeezed(mean), squeezed(spread + _poison(model)))
 
 
-def _latent(model: Conditioned, X: Array, *, raw: bool = True) -> Moments:
+def _latent(model: Conditioned, X: Array) -> Moments:
     mean, variance = model.state.predict(_problem(model), X)
-    return _by_output(mean + _prior_mean(model, X, raw=raw), variance)
+    return _by_output(mean + _prior_mean(model, X), variance)
 
 
-@jax.jit
+@Program
 def mean(model: Conditioned, X: Array) -> Array:
     return squeezed(model.state.mean(_problem(model), X) + _prior_mean(model, X))
 
 
-@partial(jax.jit, static_argnums=(2, 3))
+@program(static=(2, 3))
 def predict(model: Conditioned, X: Array, full_cov: bool, include_noise: bool) -> Prediction:
     noise = _noise(model, X) if include_noise else jnp.zeros_like(X[:, :1])
     if not full_cov:
@@ -91,28 +89,28 @@ def _through_likelihood(
     model: Conditioned, method: str, moments: Moments, noise: Array, exposure: Any, *y: Array
 ) -> Any:
     """A likelihood's method, from the latent moments of many points. Quadrature takes room."""
-    function = getattr(model.gp.framed(model.data).likelihood, method)
+    function = getattr(model.prior.likelihood, method)
     columns = jnp.broadcast_arrays(*y, moments[0] + log_exposure(exposure), moments[1], noise)
     rows = jnp.stack(columns, axis=1, dtype=moments[0].dtype)
     return map_rows(lambda rows: function(*rows.swapaxes(0, 1)), rows, 512 * rows.shape[2])
 
 
-@jax.jit
+@Program
 def observation(model: Conditioned, X: Array, exposure: Array | None) -> Prediction:
     found = _through_likelihood(model, "moments", _latent(model, X), _noise(model, X), exposure)
     return _prediction(model, *found)
 
 
-@jax.jit
+@Program
 def log_predictive(model: Conditioned, new: Data) -> Array:
     new = new.cleaned()
-    moments = _latent(model, new.X, raw=False)
+    moments = _latent(model, new.X)
     noise = _noise(model, new.X) + (0 if new.y_var is None else new.y_var)
     densities = _through_likelihood(model, "log_predictive", moments, noise, new.exposure, new.y)
     return squeezed(jnp.where(new.observed(), densities, 0))
 
 
-@jax.jit
+@Program
 def gradient(model: Conditioned, X: Array) -> Prediction:
     problem = _problem(model)
 
@@ -125,29 +123,29 @@ def gradient(model: Conditioned, X: Array) -> Prediction:
     return _prediction(model, *(values.swapaxes(0, 1) for values in found))
 
 
-@jax.jit
+@Program
 def weights(model: Conditioned) -> Prediction:
     mean, covariance = model.state.weight_posterior(_problem(model))
     covariance = jnp.atleast_3d(covariance) + jnp.zeros_like(mean)
     return _prediction(model, mean + _poison(model), covariance)
 
 
-@partial(jax.jit, static_argnums=3)
+@program(static=(3,))
 def sample(model: Conditioned, key: Array, X: Array, num: int) -> Array:
     return squeezed(model.state.sample(_problem(model), key, X, num) + _prior_mean(model, X))
 
 
-@partial(jax.jit, static_argnums=2)
+@program(static=(2,))
 def drawn(model: Conditioned, key: Array, num: int) -> State:
     return model.state.drawn(_problem(model), key, num)
 
 
-@partial(jax.jit, static_argnums=4)
+@program(static=(4,))
 def paths(model: Conditioned, drawn: State, key: Array, X: Array, num: int) -> Array:
     return squeezed(drawn.paths(_problem(model), key, X, num) + _prior_mean(model, X))
 
 
-@jax.jit
+@Program
 def components(model: Conditioned, X: Array) -> list[Prediction]:
     problem = _problem(model)
     parts = [model.state.predict(problem, X, term=i) for i in range(len(terms(problem.kernel)))]
@@ -156,25 +154,26 @@ def components(model: Conditioned, X: Array) -> list[Prediction]:
     return [_prediction(model, *_by_output(*part)) for part in parts]
 
 
-@jax.jit
+@Program
 def loo(model: Conditioned) -> Prediction:
     problem, data = _problem(model), model.data.cleaned()
     mean, variance = model.state.leave_one_out(problem)
     moments = _by_output(mean + _prior_mean(model, problem.X), variance)
-    if not model.gp.is_gaussian:
+    if not model.prior.is_gaussian:
         noise = problem.noise.reshape(len(mean), -1)
         moments = _through_likelihood(model, "moments", moments, noise, data.exposure)
     return _prediction(model, *(jnp.where(data.observed(), a, jnp.nan) for a in moments))
 
 
-@jax.jit
-def condition(gp: GP, data: Data, used: Any) -> tuple[Data, State, Array | None]:
-    """`data` and `used` come back on the device."""
+@program(static=(3,))
+def condition(gp: GP, data: Data, used: Any, capacity: int) -> tuple[Conditioned, Array | None]:
+    """The model, the data and `used` come back on the device."""
+    data = data if len(data.X) == capacity else data.padded(capacity)
     solver, problem = pose(gp, data)
-    return data, solver.condition(problem), used
+    return Conditioned(gp, data, solver.condition(problem)), used
 
 
-@partial(jax.jit, static_argnums=3)
+@program(static=(3,))
 def update(model: Conditioned, size: Array, new: Data, capacity: int) -> tuple[Data, State, Array]:
     start, added = jnp.asarray(size, jnp.int32), len(new.X)
     old, new = model.data.padded(capacity), new.padded(added)
@@ -187,8 +186,8 @@ def update(model: Conditioned, size: Array, new: Data, capacity: int) -> tuple[D
         return lax.dynamic_update_slice_in_dim(rows, more, start, 0)
 
     data = old.map_rows(append, new)
-    solver, problem = pose(model.gp, data)
-    is_alike = len({jax.tree.structure(s) for s in (solver, pose(model.gp, model.data)[0])}) == 1
+    solver, problem = pose(model.prior, data)
+    is_alike = len({jax.tree.structure(s) for s in (solver, pose(model.prior, model.data)[0])}) == 1
     state = is_alike and model.state.extended(problem, start, added) or solver.condition(problem)
     failed = (start + added > capacity) | jnp.isnan(model.state.evidence)
     return data, evolve(state, evidence=jnp.where(failed, jnp.nan, state.evidence)), start + added

@@ -12,13 +12,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxgp import arrays
+from jaxgp import arrays, rounding
 from jaxgp.kernels.elementary import cosine
 from jaxgp.kernels.expansions import multiplied
 from jaxgp.linalg.modes import Modes
 from jaxgp.linalg.primitives import spread
-from jaxgp.modules import evolve
 from jaxgp.parameters import Parameterized, hyperparameter
+from jaxgp.precision import Program, default_dtype
 
 
 class Kernel(Parameterized):
@@ -39,13 +39,13 @@ class Kernel(Parameterized):
 
     def cross(self, X: Float[Array, "n d"], Z: Float[Array, "m d"]) -> Float[Array, "n m"]:
         """The covariance between two sets of observations, none of which is in both."""
-        values = jax.vmap(lambda x: jax.vmap(lambda z: self.pair(x, z))(Z))(X)
+        values = jax.vmap(lambda x: jax.vmap(lambda z: self.pair(x, z))(Z))(X).astype(X.dtype)
         # This keeps them from being fused into a sum, where one column is 20x slower on JAX 0.10.
         return jnp.where(jnp.isnan(values), jnp.nan, values)
 
     def diagonal(self, X: Float[Array, "n d"]) -> Float[Array, " n"]:
         """The variance at each point."""
-        return jax.vmap(lambda x: self.pair(x, x))(X)
+        return jax.vmap(lambda x: self.pair(x, x))(X).astype(X.dtype)
 
     def square(self, X: Float[Array, "n d"]) -> Float[Array, "n n"]:
         """The covariance of one set of observations."""
@@ -79,15 +79,6 @@ class Kernel(Parameterized):
             "Periodic, Constant, White, and their sums and products. Use those, or solvers.Dense()."
         )
 
-    @property
-    def shiftable(self) -> bool:
-        """Whether `shifted` is known, which lets float32 work on inputs far from 0."""
-        return False
-
-    def shifted(self, origin: Float[Array, " d"]) -> "Kernel":
-        """The same kernel for inputs from which `origin` has been subtracted."""
-        return self
-
     def __call__(self, x: ArrayLike, z: ArrayLike) -> Float[Array, ""]:
         """The covariance of one pair of points, each a number or a vector."""
         a, b = arrays.as_real(x, "x"), arrays.as_real(z, "z")
@@ -96,7 +87,8 @@ class Kernel(Parameterized):
                 f"kernel(x, z) takes two single points, but got shapes {a.shape} and {b.shape}. "
                 "For a matrix, use kernel.gram(X, Z)."
             )
-        return _pair(*arrays.beside(self._prepare(a.reshape(1, -1), b.reshape(1, -1)), x, z))
+        points = self._prepare(a.reshape(1, -1), b.reshape(1, -1))
+        return _pair(default_dtype(), self, *arrays.beside(points, x, z), given=(x, z))
 
     def gram(self, X: ArrayLike, Z: ArrayLike | None = None) -> Float[Array, "n m"]:
         """The matrix k(X, Z), or k(X, X). Points have shape `(n,)` or `(n, d)`.
@@ -106,19 +98,19 @@ class Kernel(Parameterized):
         """
         Z = arrays.in_order(Z, arrays.column_names(X))
         others = () if Z is None else (arrays.as_points(Z, "Z"),)
-        return _gram(*arrays.beside(self._prepare(arrays.as_points(X), *others), X, Z))
+        points = self._prepare(arrays.as_points(X), *others)
+        return _gram(default_dtype(), self, *arrays.beside(points, X, Z), given=(X, Z))
 
-    def _prepare(self, *sets: arrays.AnyArray) -> tuple:
+    def _prepare(self, *sets: arrays.AnyArray) -> list:
         if sets[0].shape[1] != sets[-1].shape[1]:
             widths = " and ".join(str(points.shape[1]) for points in sets)
             raise ValueError(f"The two sets of points have {widths} columns; they must match.")
-        dtype, origin = arrays.float_type(*sets), None
         for points, name in zip(sets, "XZ", strict=False):
             arrays.require_finite(points, name)
-        if arrays.loses_digits(sets[0], dtype):
-            origin = arrays.choose_origin(sets[0]) if self.shiftable else None
-            arrays.require_held(sets[0], origin, "X")
-        return self, origin, *(arrays.narrow(points, dtype, origin) for points in sets)
+        return [
+            rounding.cast_points(points, default_dtype(), name)
+            for points, name in zip(sets, "XZ", strict=False)
+        ]
 
     def on(self, columns: int | slice | Sequence[int]) -> "Kernel":
         """This kernel on some columns of X alone, given by position."""
@@ -143,19 +135,13 @@ class Kernel(Parameterized):
         return Product(_operands(Product, other, self))
 
 
-def _ready(kernel: Kernel, origin: Array | None, X: Array) -> Kernel:
-    kernel = arrays.cast_floats(kernel, X.dtype)
-    return kernel if origin is None else kernel.shifted(origin)
+@Program
+def _pair(kernel: Kernel, X: Array, Z: Array) -> Array:
+    return kernel.pair(X[0], Z[0])
 
 
-@jax.jit
-def _pair(kernel: Kernel, origin: Array | None, X: Array, Z: Array) -> Array:
-    return _ready(kernel, origin, X).pair(X[0], Z[0])
-
-
-@jax.jit
-def _gram(kernel: Kernel, origin: Array | None, X: Array, Z: Array | None = None) -> Array:
-    kernel = _ready(kernel, origin, X)
+@Program
+def _gram(kernel: Kernel, X: Array, Z: Array | None = None) -> Array:
     return kernel.square(X) if Z is None else kernel.cross(X, Z)
 
 
@@ -201,10 +187,6 @@ class Stationary(Kernel):
         phase = jax.random.uniform(key, angle.shape[1:], angle.dtype, 0, 2 * jnp.pi)
         return self.deviation * jnp.sqrt(2 * weight / jnp.mean(weight)) * cosine(angle + phase)
 
-    @property
-    def shiftable(self) -> bool:
-        return True
-
 
 class Constant(Stationary):
     """k(x, z) = variance. A number in a sum or a product of kernels becomes one of these."""
@@ -227,6 +209,10 @@ class Combination(Kernel):
     parts: tuple[Kernel, ...]
     operation: eqx.AbstractClassVar[Callable[[Any, Any], Any]]
 
+    def __check_init__(self) -> None:
+        if not (self.parts and all(isinstance(part, Kernel) for part in self.parts)):
+            raise TypeError(f"parts must be kernels, but is {self.parts!r}.")
+
     def _fold(self, evaluate: Callable[[Kernel], Array]) -> Array:
         return functools.reduce(type(self).operation, map(evaluate, self.parts))
 
@@ -242,13 +228,6 @@ class Combination(Kernel):
     def random_features(self, key: Array, X: Array, count: int) -> Array:
         keys = iter(jax.random.split(key, len(self.parts)))
         return self._fold(lambda part: part.random_features(next(keys), X, count))
-
-    @property
-    def shiftable(self) -> bool:
-        return all(part.shiftable for part in self.parts)
-
-    def shifted(self, origin: Array) -> Kernel:
-        return evolve(self, parts=tuple(part.shifted(origin) for part in self.parts))
 
 
 class Sum(Combination):
@@ -347,13 +326,6 @@ class On(Mapped):
 
     def modes(self, lag: Array, harmonics: int) -> list[Modes]:
         return self.kernel.modes(self.transform(lag[:, None])[:, 0], harmonics)
-
-    @property
-    def shiftable(self) -> bool:
-        return self.kernel.shiftable
-
-    def shifted(self, origin: Array) -> Kernel:
-        return evolve(self, kernel=self.kernel.shifted(self.transform(origin[None])[0]))
 
     def __repr__(self) -> str:
         inner = f"({self.kernel!r})" if isinstance(self.kernel, Combination) else repr(self.kernel)

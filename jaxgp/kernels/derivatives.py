@@ -8,7 +8,6 @@ from jax import Array, lax
 
 from jaxgp.kernels.base import Kernel, walk
 from jaxgp.kernels.radial import Matern12
-from jaxgp.modules import evolve
 
 
 def along(function: Callable[[Array], Array], column: Array) -> Callable[[Array], Array]:
@@ -77,13 +76,6 @@ class Derivatives(Kernel):
             "Derivatives describes several outputs, so it must be the whole kernel of a GP, as in "
             "GP(Derivatives(RBF() + Linear()))."
         )
-
-    @property
-    def shiftable(self) -> bool:
-        return self.kernel.shiftable
-
-    def shifted(self, origin: Array) -> Kernel:
-        return evolve(self, kernel=self.kernel.shifted(origin))
 
 
 def split_labels(rows: Array) -> tuple[Array, Array]:

@@ -15,6 +15,7 @@ from jaxgp.kernels.expansions import signed_sums
 from jaxgp.linalg.primitives import inner, matmul
 from jaxgp.linalg.streaming import map_rows
 from jaxgp.parameters import Function, hyperparameter
+from jaxgp.precision import as_dtype, cast_floats
 
 
 class Finite(Kernel):
@@ -77,11 +78,14 @@ class RandomFeatures(Finite):
         kernel: What to approximate. Its hyperparameters stay tunable.
         count: How many features.
         seed: Fixes their frequencies and phases.
+        dtype: What they are drawn and evaluated in, since a seed gives other numbers in float32
+            than in float64. None is the model's.
     """
 
     kernel: Kernel
     count: int = eqx.field(static=True, default=1024)
     seed: int = eqx.field(static=True, default=0)
+    dtype: Any = eqx.field(static=True, default=None, kw_only=True, converter=as_dtype)
 
     def __check_init__(self) -> None:
         are_whole = all(isinstance(n, int | np.integer) for n in (self.count, self.seed))
@@ -89,5 +93,6 @@ class RandomFeatures(Finite):
             raise TypeError("RandomFeatures takes a kernel, a positive count, and a whole seed.")
 
     def features(self, X: Array) -> tuple[Array, Array]:
-        values = self.kernel.random_features(jax.random.key(self.seed), X, self.count)
-        return values, jnp.full(self.count, 1 / self.count, X.dtype)
+        kernel, points = cast_floats((self.kernel, X), self.dtype or X.dtype)
+        values = kernel.random_features(jax.random.key(self.seed), points, self.count)
+        return values.astype(X.dtype), jnp.full(self.count, 1 / self.count, X.dtype)

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp.arrays import cast_floats
 from jaxgp.kernels.base import Constant, Kernel, Product, Sum, terms, walk
 from jaxgp.kernels.derivatives import Derivatives, Slopes, split_labels
 from jaxgp.kernels.expansions import multiplied, signed_sums
 from jaxgp.linalg.primitives import inner
 from jaxgp.parameters import fixed, hyperparameter
+from jaxgp.precision import Program, cast_floats, default_dtype
 
 
 class Coregion(Kernel):
@@ -68,6 +68,10 @@ class Coregion(Kernel):
     @property
     def matrix(self) -> Array:
         """B."""
+        return _matrix(default_dtype(), self, given=())
+
+    def covariance(self) -> Array:
+        """`matrix`, within a program."""
         vectors, variances = self.parts()
         return inner(vectors * variances, vectors)
 
@@ -77,9 +81,8 @@ class Coregion(Kernel):
             "kernel, as in GP(Coregion(3) * RBF() + Coregion(3) * Linear()). B is its `matrix`."
         )
 
-    @property
-    def shiftable(self) -> bool:
-        return True
+
+_matrix = Program(Coregion.covariance)
 
 
 class Separable(Kernel):
@@ -96,11 +99,11 @@ class Separable(Kernel):
 
     def diagonal(self, X: Array) -> Array:
         X, i = split_labels(X)
-        return self.coregion.matrix[i, i] * self.kernel.diagonal(X)
+        return self.coregion.covariance()[i, i] * self.kernel.diagonal(X)
 
     def white(self, X: Array) -> Array:
         X, i = split_labels(X)
-        return self.coregion.matrix[i, i] * self.kernel.white(X)
+        return self.coregion.covariance()[i, i] * self.kernel.white(X)
 
     def random_features(self, key: Array, X: Array, count: int) -> Array:
         (X, i), keys = split_labels(X), jax.random.split(key)

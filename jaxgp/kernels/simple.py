@@ -11,7 +11,6 @@ from jaxgp.kernels.base import Kernel, Stationary, per_column, scalar
 from jaxgp.kernels.expansions import multiplied, signed_sums
 from jaxgp.linalg.modes import Modes
 from jaxgp.linalg.primitives import inner
-from jaxgp.modules import evolve
 from jaxgp.parameters import hyperparameter
 
 
@@ -65,13 +64,6 @@ class DotProduct(Kernel):
     def _planes(self, key: Array, X: Array, count: int) -> Array:
         """Random features of the product itself."""
         return signed_sums(key, *DotProduct.features(self, X), count)
-
-    @property
-    def shiftable(self) -> bool:
-        return True
-
-    def shifted(self, origin: Array) -> Kernel:
-        return evolve(self, center=per_column(self.center, origin, "center") - origin)
 
 
 class Linear(DotProduct):

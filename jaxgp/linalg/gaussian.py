@@ -224,8 +224,14 @@ def log_density(matrix: Symmetric, R: Array) -> Array:
     return with_gradient(_value, _value_and_gradient, _reference)((matrix, R))
 
 
-def draw(key: Array, covariance: Array, scale: Array, num: int) -> Array:
-    """`num` draws from N(0, covariance), whose rounding errors are relative to `scale`."""
-    scale = jnp.maximum(scale, jnp.finfo(scale.dtype).tiny ** 0.5)
-    U, _ = cholesky(Explicit(covariance, jnp.diagonal(covariance), scale))
-    return matmul(jax.random.normal(key, (num, len(U)), U.dtype), U)
+def draw(key: Array, covariance: Array, prior: Array, num: int) -> Array:
+    """`num` draws from N(0, covariance), whose rounding errors are relative to `prior` variances.
+
+    Any jitter that the factorisation needs is scaled away, so each draw has its stated variance.
+    """
+    unit = lax.stop_gradient(jnp.sqrt(jnp.where(prior > 0, prior, 1)))
+    covariance = covariance / unit / unit[:, None]
+    variances = jnp.diagonal(covariance)
+    U, jitter = cholesky(Explicit(covariance, variances, jnp.ones((), unit.dtype)))
+    unit *= lax.stop_gradient(jnp.sqrt(variances / (variances + jitter)))
+    return matmul(jax.random.normal(key, (num, len(U)), U.dtype), U) * unit

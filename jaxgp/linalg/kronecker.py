@@ -7,6 +7,7 @@ as a kernel matrix's do.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -18,11 +19,12 @@ _eigh = batch_safely(lambda A: tuple(jnp.linalg.eigh(A)))
 
 
 class Factors(NamedTuple):
-    """K, B and D."""
+    """K, B and D, and any limit on the relative rounding error of the eigenvalues of A."""
 
     K: Array
     B: Array
     D: Array
+    limit: Array | None = None
 
     def multiply(self, R: Array) -> Array:
         """A r for each `(n, p)` slice r of R."""
@@ -48,7 +50,7 @@ class Spectrum(NamedTuple):
 
 def decompose(factors: Factors) -> Spectrum:
     """The spectrum, with NaN in it if K is plainly indefinite."""
-    K, B, D = lax.stop_gradient(factors)
+    K, B, D, limit = lax.stop_gradient(factors)
     eps, (of_K, U) = jnp.finfo(K.dtype).eps, _eigh(K)
     # Whitening by B and D together allows either to be singular, and outputs in any units.
     both = jnp.mean(of_K) * B + jnp.diag(D)
@@ -64,6 +66,9 @@ def decompose(factors: Factors) -> Spectrum:
     of_K = jnp.where(of_K[0] > -(eps ** (1 / 3)) * jnp.mean(of_K), of_K, jnp.nan)
     values = of_K[:, None] * of_B + of_D + lacking
     log_det = jnp.sum(jnp.log(values)) + len(K) * jnp.sum(jnp.log(sizes) - 2 * jnp.log(unit))
+    if limit is not None:
+        rounding = jnp.where(lacking > 0, jnp.inf, floor / values)
+        log_det = jnp.where(rounding.max() <= limit, log_det, jnp.nan)
     return Spectrum(U, T, of_K, of_B, values, log_det, jnp.max(lacking / jnp.sum(T**2, axis=0)))
 
 
@@ -75,7 +80,7 @@ def solve(factors: Factors, spectrum: Spectrum, R: Array) -> Array:
 
 
 def _value_and_gradient(args: tuple[Factors, Array]) -> tuple[Array, tuple]:
-    (K, B, _), R = args
+    (K, B, *_), R = args
     spectrum = decompose(args[0])
     U, T, alpha, inverse = spectrum.U, spectrum.T, spectrum.solve(R), 1 / spectrum.values
     gradient = Factors(
@@ -84,11 +89,11 @@ def _value_and_gradient(args: tuple[Factors, Array]) -> tuple[Array, tuple]:
         D=(jnp.sum(alpha**2, axis=0) - matmul(T**2, inverse.sum(axis=0))) / 2,
     )
     value = gaussian.normalise(jnp.sum(R * alpha), spectrum.log_det, R.reshape(-1, 1), None)
-    return value, (gradient, -alpha)
+    return value, jax.tree.map(lambda g: g + 0 * spectrum.log_det, (gradient, -alpha))
 
 
 def _reference(args: tuple[Factors, Array]) -> Array:
-    (K, B, D), R = args
+    (K, B, D, _), R = args
     A = jnp.kron(K, B)
     diagonal = jnp.diagonal(A)
     whole = Explicit(A, diagonal + jnp.tile(D, len(K)), jnp.mean(diagonal))

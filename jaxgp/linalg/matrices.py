@@ -31,7 +31,14 @@ class Symmetric(eqx.Module):
 
     @abc.abstractmethod
     def scale(self) -> Array:
-        """The size of entry that rounding errors, and so any jitter, are relative to."""
+        """What rounding errors, and so any jitter, are relative to: one size, or one a row."""
+
+    def limit(self) -> Array | None:
+        """The most that ε Σᵢ Aᵢᵢ / Lᵢᵢ², the rounding error of log |A|, may be.
+
+        A factorisation that passes a finite limit, or needs jitter under one, fails.
+        """
+        return None
 
     def live(self) -> Array | None:
         """Which rows count. The others behave as rows of the identity."""
@@ -62,7 +69,8 @@ class Symmetric(eqx.Module):
     def explicit(self) -> "Explicit":
         """The same matrix, computed."""
         whole = slice(None)
-        return Explicit(self.block(whole, whole), self.diagonal(), self.scale(), self.live())
+        entries = self.block(whole, whole)
+        return Explicit(entries, self.diagonal(), self.scale(), self.live(), self.limit())
 
 
 class Explicit(Symmetric):
@@ -72,6 +80,7 @@ class Explicit(Symmetric):
     on_diagonal: Array
     size: Array
     mask: Array | None = None
+    most_rounding: Array | None = None
 
     def block(self, rows: Index, columns: Index) -> Array:
         return self.entries[rows][:, columns]
@@ -84,3 +93,6 @@ class Explicit(Symmetric):
 
     def live(self) -> Array | None:
         return self.mask
+
+    def limit(self) -> Array | None:
+        return self.most_rounding

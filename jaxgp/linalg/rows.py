@@ -19,6 +19,15 @@ def moments(values: Array, live: Array) -> tuple[Array, Array]:
     return top + mean * reach, jnp.where(varies, reach * jnp.sqrt(variance), 0)
 
 
+def winsorised(values: Array, live: Array) -> Array:
+    """Each column, clipped to twenty of its usual distances from its median."""
+    seen = jnp.where(live, values, jnp.nan)
+    centre = jnp.nanmedian(seen, axis=0)
+    distances = jnp.abs(seen - centre)
+    reach = 20 * jnp.nanmedian(jnp.where(distances > 0, distances, jnp.nan), axis=0)
+    return jnp.where(reach > 0, values.clip(centre - reach, centre + reach), values)
+
+
 def scattered(values: Array, live: Array, size: int) -> tuple[Array, Array]:
     """The positions of `size` live rows, as if at random, and which of them there were rows for."""
     centre, deviation = moments(values, live[:, None])

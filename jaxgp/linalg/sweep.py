@@ -35,6 +35,7 @@ class Swept(NamedTuple):
         quadratic: tr(RᵀA⁻¹R).
         log_det: log |A|; NaN if no jitter made A positive definite.
         level: The jitter that was added, relative to the matrix's scale.
+        rounding: What `Symmetric.limit` bounds, or None if there is no limit.
     """
 
     tiles: Any
@@ -42,6 +43,7 @@ class Swept(NamedTuple):
     quadratic: Array
     log_det: Array
     level: Array
+    rounding: Array | None
 
 
 def tile_coordinates(count: int) -> tuple[Array, Array]:
@@ -94,7 +96,15 @@ def _log_det(roots: Array, diagonal: Array) -> Array:
     return 2 * jnp.sum(jnp.log(jnp.where(sound, roots, jnp.nan)))
 
 
-def _sweep_whole(matrix: Symmetric, R: Array, level: Array, invert: bool) -> Swept:
+def _rounding(before: Array | None, roots: Array, diagonal: Array) -> Array | None:
+    """`Swept.rounding`, after these further pivots."""
+    eps = jnp.finfo(roots.dtype).eps
+    return None if before is None else before + eps * jnp.sum(diagonal / roots**2)
+
+
+def _sweep_whole(
+    matrix: Symmetric, R: Array, level: Array, rounding: Array | None, invert: bool
+) -> Swept:
     """The sweep of a matrix that is a single tile."""
     A, diagonal = matrix.dense(level), matrix.pivots(level)
     tile = L = native_cholesky(A.T)  # Transposed, it is already in LAPACK's order.
@@ -105,7 +115,8 @@ def _sweep_whole(matrix: Symmetric, R: Array, level: Array, invert: bool) -> Swe
     else:
         whitened = native_solve(L.T, R.T)
     log_det = _log_det(jnp.diagonal(L), diagonal)
-    return Swept(tile[None], R[None], jnp.sum(whitened**2), log_det, level)
+    rounding = _rounding(rounding, jnp.diagonal(L), diagonal)
+    return Swept(tile[None], R[None], jnp.sum(whitened**2), log_det, level, rounding)
 
 
 def _factor_pivot(pivot: Array, diagonal: Array, cut: Tiling, invert: bool) -> tuple:
@@ -176,7 +187,8 @@ def _sweep_pivot(k: Any, swept: Swept, diagonal: Array, cut: Tiling, invert: boo
         change = inner(panel.reshape(-1, side), whitened).reshape(R.shape)
     R = jnp.where(jnp.arange(count)[:, None, None] == k, 0, R) - change
     log_det = swept.log_det + _log_det(jnp.diagonal(L), _get(diagonal, k))
-    return Swept(tiles, R, swept.quadratic + jnp.sum(whitened**2), log_det, swept.level)
+    rounding = _rounding(swept.rounding, jnp.diagonal(L), _get(diagonal, k))
+    return Swept(tiles, R, swept.quadratic + jnp.sum(whitened**2), log_det, swept.level, rounding)
 
 
 def sweep(matrix: Symmetric, R: Array, cut: Tiling, *, invert: bool) -> Swept:
@@ -190,11 +202,13 @@ def sweep(matrix: Symmetric, R: Array, cut: Tiling, *, invert: bool) -> Swept:
     rows, columns = tile_coordinates(count)
     index = jnp.arange(count * side, dtype=jnp.int32).reshape(count, side)
     zero, eps = jnp.zeros((), R.dtype), jnp.finfo(R.dtype).eps
+    limit = matrix.limit()
+    rounding = None if limit is None else zero
 
     def attempt(last: Swept) -> Swept:
         level = jnp.where(last.level < 0, 0, 10 * jnp.maximum(last.level, eps))
         if count == 1:
-            return _sweep_whole(matrix, R, level, invert)
+            return _sweep_whole(matrix, R, level, rounding, invert)
         diagonal = jnp.where(index < n, chunks(matrix.pivots(level), side), 1)
 
         def fill(t: Array, tiles: Array) -> Array:
@@ -204,7 +218,7 @@ def sweep(matrix: Symmetric, R: Array, cut: Tiling, *, invert: bool) -> Swept:
             return _put(tiles, jnp.where(on_diagonal, _get(diagonal, i), tile), t)
 
         tiles = lax.fori_loop(0, len(rows), fill, last.tiles)
-        swept = Swept(tiles, chunks(R, side, "constant"), zero, zero, level)
+        swept = Swept(tiles, chunks(R, side, "constant"), zero, zero, level, rounding)
         step = functools.partial(_sweep_pivot, diagonal=diagonal, cut=cut, invert=invert)
         if cut.unrolled:
             swept = swept._replace(tiles=list(jnp.unstack(tiles)))
@@ -223,12 +237,17 @@ def sweep(matrix: Symmetric, R: Array, cut: Tiling, *, invert: bool) -> Swept:
         quadratic=zero,
         log_det=zero + jnp.nan,
         level=zero - 1,
+        rounding=rounding,
     )
-    return lax.while_loop(
+    swept = lax.while_loop(
         lambda last: ~jnp.isfinite(last.log_det) & (10 * last.level < eps ** (1 / 3)),
         attempt,
         untried,
     )
+    if limit is None or swept.rounding is None:
+        return swept
+    holds = jnp.where(swept.level > 0, jnp.inf, swept.rounding) <= limit
+    return swept._replace(log_det=jnp.where(holds, swept.log_det, jnp.nan))
 
 
 def factor_rows(swept: Swept, start: int, stop: int) -> Array:

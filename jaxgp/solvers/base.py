@@ -20,6 +20,8 @@ from jaxgp.solvers.state import Moments, State
 
 # From a vector of hyperparameters to the problem that it describes.
 Pose = Callable[[Array], Problem]
+# At this `Symmetric.limit`, means are off by up to about a third of their error bars.
+MOST_ROUNDING = 0.25
 
 
 class Solver(Parameterized):
@@ -68,6 +70,10 @@ class Solver(Parameterized):
         """The nats that a step of a fit must promise. The evidence is a sum over the rows."""
         return 1e-6 * rows
 
+    def least_noise(self, rows: Array) -> Array:
+        """The least noise that a fit may have, as a share of the prior variance."""
+        return 2.5 / MOST_ROUNDING * rows * jnp.finfo(rows.dtype).eps
+
     def pilot_rows(self, rows: int) -> int | None:
         """How many rows an exact fit should take, if one is to give a fit with this its start."""
         return None
@@ -76,8 +82,8 @@ class Solver(Parameterized):
         """This solver, with any points that it takes from the data chosen."""
         return self
 
-    def moved(self, move: Callable[[Array], Array] | None, origin: Array | None = None) -> "Solver":
-        """This solver, with `origin` taken off any points that it has, and then `move` applied."""
+    def moved(self, move: Callable[[Array], Array]) -> "Solver":
+        """This solver, with a function applied to any points that it has."""
         return self
 
     def suited_to(self, kernel: Kernel) -> "Solver":
@@ -89,7 +95,7 @@ class Solver(Parameterized):
 
     def sample_prior(self, kernel: Kernel, key: Array, X: Array, num: int) -> Array:
         """Draws from the zero-mean prior, of shape `(num, m)`."""
-        return draw(key, kernel.square(X), jnp.mean(kernel.diagonal(X)), num)
+        return draw(key, kernel.square(X), kernel.diagonal(X), num)
 
     def failure(self) -> str:
         """Why a result came out as NaN."""
@@ -98,6 +104,16 @@ class Solver(Parameterized):
             "kernel is a valid covariance function, that it, the mean and the noise are finite at "
             "every row, and that the noise is not negative."
         )
+
+
+def float32_limit(problem: Problem, below: float = 0.0) -> Array | None:
+    """The `Symmetric.limit` of an exact solver, past which float64 would give another answer.
+
+    Data whose noise is no more than `below` of its prior variance has none, and gets jitter.
+    """
+    if problem.X.dtype != np.float32:
+        return None
+    return jnp.where(problem.is_noise_free(below), np.float32(np.inf), np.float32(MOST_ROUNDING))
 
 
 def require_mesh(mesh: Mesh | None) -> None:

@@ -12,7 +12,7 @@ from jaxgp.linalg.matrices import Explicit
 from jaxgp.linalg.primitives import inner, lengths, whiten
 from jaxgp.linalg.strips import Strips
 from jaxgp.modules import evolve
-from jaxgp.solvers.base import Pose, Solver, require_memory
+from jaxgp.solvers.base import Pose, Solver, float32_limit, require_memory
 from jaxgp.solvers.problem import Covariance, Problem
 from jaxgp.solvers.state import Dual, Moments, State, left_out
 
@@ -33,19 +33,20 @@ class DenseState(Dual):
 
     def extended(self, problem: Problem, start: Array, count: int) -> State:
         factor = self.cholesky.padded(len(problem.X))
-        X, noise, live = (
+        sizes = problem.covariance().scale(), problem.jitters(self.jitter)
+        X, noise, live, scale, earlier_jitter = (
             lax.dynamic_slice_in_dim(array, start, count)
-            for array in (problem.X, problem.noise, problem.live)
+            for array in (problem.X, problem.noise, problem.live, *sizes)
         )
         earlier = (jnp.arange(factor.size) < start) & live[:, None]
         border = factor.whiten(jnp.where(earlier, self.basis(problem, X), 0))
         schur = problem.kernel.square(X) - inner(border, border)
-        diagonal = jnp.diagonal(schur) + noise + self.jitter
-        corner, jitter = gaussian.cholesky(
-            Explicit(schur, diagonal, problem.covariance().scale(), live)
-        )
+        diagonal = jnp.diagonal(schur) + noise + earlier_jitter
+        corner, jitter = gaussian.cholesky(Explicit(schur, diagonal, scale, live))
         rows = lax.dynamic_update_slice_in_dim(border, corner.T, start, axis=1)
-        return _solved(problem, factor.replaced(start, rows), jnp.maximum(self.jitter, jitter))
+        return _solved(
+            problem, factor.replaced(start, rows), jnp.maximum(self.jitter, jitter.max())
+        )
 
 
 def _solved(problem: Problem, factor: Strips, jitter: Array) -> DenseState:
@@ -62,13 +63,25 @@ class Dense(Solver):
     is_cubic: ClassVar[bool] = True
 
     def evidence(self, problem: Problem) -> Array:
-        return gaussian.log_density(problem.covariance(), problem.residual)
+        return gaussian.log_density(
+            problem.covariance(limit=float32_limit(problem)), problem.residual
+        )
 
     def condition(self, problem: Problem) -> State:
-        return _solved(problem, *gaussian.strips(problem.covariance()))
+        # A noise too small to add to the diagonal counts as none here, where jitter is reported,
+        # so long as that jitter is itself no more than rounding.
+        eps = float(jnp.finfo(problem.X.dtype).eps)
+        matrix = problem.covariance(limit=float32_limit(problem, eps))
+        factor, jitter = gaussian.strips(matrix)
+        state = _solved(problem, factor, problem.masked(jitter).max())
+        if matrix.limit() is None:
+            return state
+        holds = problem.is_noise_free() | jnp.all(jitter <= 101 * eps * matrix.scale())
+        return evolve(state, evidence=state.evidence * jnp.where(holds, 1, jnp.nan))
 
     def leave_one_out(self, problem: Problem) -> Moments:
-        precision, weights = gaussian.precisions(problem.covariance(), problem.residual)
+        matrix = problem.covariance(limit=float32_limit(problem))
+        precision, weights = gaussian.precisions(matrix, problem.residual)
         return left_out(problem.residual, weights, precision)
 
     def fitted(self, problem: Problem) -> tuple[Array, Array]:

@@ -22,7 +22,7 @@ from jaxgp.modules import evolve
 from jaxgp.parameters import Mark, Marked, settle
 from jaxgp.solvers import paths
 from jaxgp.solvers.base import Solver, require_memory, require_mesh
-from jaxgp.solvers.low_rank import Basis, LowRankState, Regression, regress
+from jaxgp.solvers.low_rank import Basis, LowRankState, Regression, is_resolved, regress
 from jaxgp.solvers.problem import Problem
 from jaxgp.solvers.state import State
 
@@ -142,19 +142,15 @@ class Inducing(Solver):
         points: An `(m, d)` array, or how many rows to choose from the data. A fit tunes them unless
             they are `fixed`.
         mesh: Devices to divide the rows among.
-
-    Attributes:
-        origin: What `points` are relative to: 0, unless float32 could not hold them otherwise.
     """
 
     points: Array | None
-    origin: Array | None
     count: int = eqx.field(static=True)
     mesh: Mesh | None = eqx.field(static=True)
 
     def __init__(self, points: Any, *, mesh: Mesh | None = None):
         given = points if isinstance(points, Marked) else Marked(points, Mark())
-        values, self.mesh, self.origin = arrays.as_real(given.value, "points"), mesh, None
+        values, self.mesh = arrays.as_real(given.value, "points"), mesh
         require_mesh(mesh)
         is_count = values.ndim == 0
         if not values.size or is_count and (values.dtype.kind not in "iu" or values < 1):
@@ -164,12 +160,9 @@ class Inducing(Solver):
             mark = dataclasses.replace(given.mark, role="points")
         else:
             values = arrays.as_points(values, "points")
-            if arrays.loses_digits(values, arrays.default_float()) and given.mark.bounds is None:
-                origin = arrays.choose_origin(values)
-                values, self.origin = values - origin.astype(float), jnp.asarray(origin)
             self.points, mark = settle(Marked(values, given.mark), "points", "points")
             self.count = len(values)
-        self.marks = (("origin", Mark(fixed=True)), ("points", mark))
+        self.marks = (("points", mark),)
 
     def check(self, rows: int, dtype: np.dtype) -> None:
         count = min(self.count, rows) if self.points is None else self.count
@@ -180,6 +173,17 @@ class Inducing(Solver):
         """Points cross plateaus on their way, so a fit is patient while its steps are cheap."""
         return super().least_gain(rows) * jnp.minimum(rows / 50_000, 1)
 
+    def least_noise(self, rows: Array) -> Array:
+        """The bound's rounding grows as n, and the evidence's own error bar as √n."""
+        return 100 * jnp.sqrt(rows) * jnp.finfo(rows.dtype).eps
+
+    def failure(self) -> str:
+        return (
+            "Inducing gave NaN. The noise may be too small, beside the prior variance or beside y "
+            "less its mean, for the bound to be resolved on so many rows: raise it, or use "
+            "another solver. Or else: " + super().failure()
+        )
+
     def pilot_rows(self, rows: int) -> int:
         return min(rows, int(np.clip(4 * self.count, 512, 2048)))
 
@@ -189,19 +193,15 @@ class Inducing(Solver):
         points = choose_points(problem.kernel, problem.X, problem.live, self.count)
         return evolve(self, points=points)
 
-    def moved(self, move: Callable[[Array], Array] | None, origin: Array | None = None) -> Solver:
-        if self.points is None:
-            return self
-        if origin is not None and origin.shape != self.points.shape[1:]:
-            raise _other_columns(self.points, len(origin))
-        shift = (0 if self.origin is None else self.origin) - (0 if origin is None else origin)
-        points = self.points + shift
-        return evolve(self, points=points if move is None else move(points), origin=None)
+    def moved(self, move: Callable[[Array], Array]) -> Solver:
+        return self if self.points is None else evolve(self, points=move(self.points))
 
     def _reduced(self, problem: Problem) -> tuple[Sections, Array, Array, Regression]:
-        points = self.moved(None).placed(problem).points  # type: ignore[attr-defined]
+        points = self.placed(problem).points  # type: ignore[attr-defined]
         if points.shape[1] != problem.X.shape[1]:
-            raise _other_columns(points, problem.X.shape[1])
+            raise ValueError(
+                f"Inducing's points have {points.shape[1]} columns, but X has {problem.X.shape[1]}."
+            )
         basis = Sections(problem.kernel, points).spread_out()
         U, nugget = basis.factor()
         return basis, U, nugget, regress(problem, basis, U, self.mesh)
@@ -209,7 +209,7 @@ class Inducing(Solver):
     def condition(self, problem: Problem) -> State:
         basis, U, nugget, regression = self._reduced(problem)
         factor, weights, quadratic = regression.solved()
-        bound, penalty = _bound(regression, factor, quadratic)
+        bound, penalty = _bound(problem, regression, factor, quadratic)
         # K ≤ Q + missed · N bounds the quadratic form, as K ≥ Q does the determinant.
         least = regression.solved(1 + jnp.maximum(regression.missed, 0))[2]
         gap = jnp.maximum(penalty + 0.5 * (quadratic - least), 0)
@@ -219,14 +219,20 @@ class Inducing(Solver):
     def evidence(self, problem: Problem) -> Array:
         regression = self._reduced(problem)[3]
         factor, _, quadratic = regression.solved()
-        return _bound(regression, factor, quadratic)[0]
+        return _bound(problem, regression, factor, quadratic)[0]
 
 
-def _bound(regression: Regression, factor: Array, quadratic: Array) -> tuple[Array, Array]:
+def _bound(
+    problem: Problem, regression: Regression, factor: Array, quadratic: Array
+) -> tuple[Array, Array]:
     """The bound, and its penalty for the variance that the points miss."""
     penalty = 0.5 * regression.b.shape[1] * regression.missed
-    return regression.evidence(factor, quadratic) - penalty, penalty
-
-
-def _other_columns(points: Array, columns: int) -> ValueError:
-    return ValueError(f"Inducing's points have {points.shape[1]} columns, but X has {columns}.")
+    # Both that and the quadratic form are differences of sums that grow as the noise falls.
+    outputs, eps = regression.b.shape[1], jnp.finfo(penalty.dtype).eps
+    rounding = eps * (regression.squares + 4 * outputs * jnp.trace(regression.G))
+    deviation = jnp.sqrt(outputs * problem.live.sum(dtype=penalty.dtype) / 2)
+    holds = (rounding <= deviation / 4 + 1e-3 * penalty) | problem.is_noise_free()
+    holds &= is_resolved(regression.G, factor)
+    return (regression.evidence(factor, quadratic) - penalty) * jnp.where(
+        holds, 1, jnp.nan
+    ), penalty

@@ -25,10 +25,15 @@ from jaxgp.solvers.problem import Covariance, Problem
 from jaxgp.solvers.state import Dual, State
 
 
+def _least_noise(dtype: np.dtype) -> float:
+    """The least that iterations can resolve, as a share of the prior variance."""
+    return float(jnp.finfo(dtype).eps) ** 0.6
+
+
 def _floored(problem: Problem) -> tuple[Covariance, Array]:
-    """The matrix with the least noise that iterations can resolve, and what that added."""
+    """The matrix with at least that noise, and what that added."""
     matrix = problem.covariance()
-    floor = jnp.finfo(matrix.X.dtype).eps ** 0.6 * matrix.scale()
+    floor = _least_noise(matrix.X.dtype) * matrix.scale()
     lacking = problem.masked(jnp.maximum(floor - matrix.noise - matrix.kernel.white(matrix.X), 0))
     return evolve(matrix, noise=matrix.noise + lacking), lacking.max()
 
@@ -44,7 +49,7 @@ def _nystrom(matrix: Covariance, rank: int) -> tuple[Sections, Array, Array]:
     # Inverting P subtracts, so its condition number is held to what the dtype can bear.
     floor = jnp.finfo(matrix.X.dtype).eps ** 0.68 * live.sum() * matrix.scale()
     noise = jnp.maximum(matrix.noise + matrix.kernel.white(matrix.X), floor)
-    U, _ = basis.factor(1e-3 * floor * rank / len(live))
+    U, _ = basis.factor(1e-3 * floor[rows] * rank / len(live))
     return basis, U, jnp.where(live, lax.rsqrt(jnp.where(live, noise, 1)), 0)
 
 
@@ -176,6 +181,9 @@ class Iterative(Solver):
         """The probes' error moves the optimum by more than this."""
         return jnp.maximum(1e-4 * rows, 0.1)
 
+    def least_noise(self, rows: Array) -> Array:
+        return jnp.maximum(super().least_noise(rows), 2 * _least_noise(rows.dtype))
+
     def pilot_rows(self, rows: int) -> int:
         return min(rows, 2048 if rows < 16_384 else 4096)
 
@@ -217,7 +225,9 @@ class Iterative(Solver):
         solved, record = self.solve(matrix, precondition, jnp.vstack([R.T, probes]), tolerance)
         weights, record = solved[:outputs].T, lax.stop_gradient(record)
         log_det += jnp.mean(record.log_form[outputs:])
-        quadratic = jnp.where(record.converged > 0, record.quadratic[:outputs].sum(), jnp.nan)
+        # Noise-free data gets jitter, but a noise that was given is never quietly replaced.
+        holds = (record.converged > 0) & ((jitter == 0) | problem.is_noise_free())
+        quadratic = jnp.where(holds, record.quadratic[:outputs].sum(), jnp.nan)
         value = gaussian.normalise(quadratic, log_det, R, problem.mask)
         value = _with_derivative(
             matrix, R, solved, precondition(probes), lax.stop_gradient(value), solver=self
@@ -267,6 +277,7 @@ class Iterative(Solver):
     def failure(self) -> str:
         return (
             f"Iterative did not converge in {self.max_iterations} iterations, or rounding kept it "
-            "from the answer. Enable float64, raise `rank` or `max_iterations`, or use another "
-            "solver. Also check that the kernel is a valid covariance function."
+            "from the answer, as a noise under 4e-10 of the prior variance does, or 7e-5 in "
+            "float32. Raise `rank`, `max_iterations` or the noise, or use another solver. Also "
+            "check that the kernel is a valid covariance function."
         )

@@ -9,9 +9,9 @@ from jaxgp.linalg import gaussian, kronecker
 from jaxgp.linalg.matrices import Explicit
 from jaxgp.linalg.primitives import inner, matmul
 from jaxgp.linalg.streaming import map_rows
-from jaxgp.solvers.base import Solver
+from jaxgp.solvers.base import Solver, float32_limit
 from jaxgp.solvers.problem import Covariance, Problem
-from jaxgp.solvers.state import Dual, Moments, State
+from jaxgp.solvers.state import Dual, Moments, State, least_variance, sum_rounding
 
 
 def _unstacked(problem: Problem) -> tuple[Separable, Covariance]:
@@ -22,18 +22,18 @@ def _unstacked(problem: Problem) -> tuple[Separable, Covariance]:
     return problem.kernel, Covariance(problem.kernel.kernel, X, jnp.zeros_like(X[:, 0]), mask)
 
 
-def _factors(problem: Problem) -> tuple[kronecker.Factors, Array]:
+def _factors(problem: Problem, limit: Array | None = None) -> tuple[kronecker.Factors, Array]:
     """The factors, in which each masked point stands alone, and the log density of those points."""
     (kernel, points), zero = _unstacked(problem), jnp.zeros((), problem.X.dtype)
-    B, K = kernel.coregion.matrix, points.dense(zero)
+    B, K = kernel.coregion.covariance(), points.dense(zero)
     D = problem.noise[: len(B)]
     if points.mask is None:
-        return kronecker.Factors(K, B, D), zero
-    scale = jnp.where(points.mask.any(), points.scale(), 1)
+        return kronecker.Factors(K, B, D, limit), zero
+    scale = jnp.where(points.mask.any(), points.mean_variance(), 1)
     K = jnp.where(jnp.diag(~points.mask), scale, K)
-    alone = Explicit(scale * B, scale * jnp.diagonal(B) + D, scale * jnp.trace(B) / len(B))
+    alone = Explicit(scale * B, scale * jnp.diagonal(B) + D, scale * jnp.diagonal(B))
     spare = jnp.sum(~points.mask, dtype=K.dtype) * gaussian.log_density(alone, 0 * B[:, :1])
-    return kronecker.Factors(K, B, D), spare
+    return kronecker.Factors(K, B, D, limit), spare
 
 
 class KroneckerState(Dual):
@@ -48,7 +48,7 @@ class KroneckerState(Dual):
     def mean(self, problem: Problem, X: Array) -> Array:
         (kernel, points), p = _unstacked(problem), len(self.spectrum.T)
         weights = matmul(
-            self.weights.reshape(len(points.X), p, -1).swapaxes(1, 2), kernel.coregion.matrix
+            self.weights.reshape(len(points.X), p, -1).swapaxes(1, 2), kernel.coregion.covariance()
         )
 
         def of_points(X: Array) -> Array:
@@ -69,14 +69,16 @@ class KroneckerState(Dual):
 def _variances(state: KroneckerState, problem: Problem, X: Array) -> Array:
     """The variances in O(n²) a point, for all its outputs. Their derivative takes p² times that."""
     (kernel, points), spectrum = _unstacked(problem), state.spectrum
-    shares = inner(1 / spectrum.values, matmul(kernel.coregion.matrix, spectrum.T) ** 2)
+    shares = inner(1 / spectrum.values, matmul(kernel.coregion.covariance(), spectrum.T) ** 2)
 
     def explained(X: Array) -> Array:
         basis = kernel.kernel.cross(X, points.X) * (1 if points.mask is None else points.mask)
         return matmul(matmul(basis, spectrum.U) ** 2, shares)
 
     found = map_rows(explained, X[:: len(spectrum.T), :-1], len(points.X), 512)
-    return jnp.maximum(kernel.diagonal(X) - found.ravel(), 0)
+    prior = kernel.diagonal(X)
+    squares = prior * jnp.sum(kernel.diagonal(problem.X) * state.weights[:, 0] ** 2)
+    return jnp.maximum(prior - found.ravel(), least_variance(prior) + sum_rounding(squares))
 
 
 @_variances.def_jvp
@@ -88,7 +90,7 @@ class Kronecker(Solver):
     """Exact inference on stacked rows whose covariance is K ⊗ B + I ⊗ diag(noise)."""
 
     def evidence(self, problem: Problem) -> Array:
-        factors, spare = _factors(problem)
+        factors, spare = _factors(problem, float32_limit(problem))
         return kronecker.log_density(factors, problem.residual.reshape(-1, len(factors.B))) - spare
 
     def condition(self, problem: Problem) -> State:

@@ -14,10 +14,11 @@ from jax.sharding import Mesh
 
 from jaxgp.kernels import Kernel
 from jaxgp.linalg import gaussian
-from jaxgp.linalg.gram import gram
+from jaxgp.linalg.gram import gram, whitener
 from jaxgp.linalg.matrices import Explicit
 from jaxgp.linalg.primitives import lengths, whiten
 from jaxgp.linalg.streaming import map_rows
+from jaxgp.solvers.base import MOST_ROUNDING
 from jaxgp.solvers.problem import Problem
 from jaxgp.solvers.state import Expansion, Moments
 
@@ -35,7 +36,14 @@ class Basis(eqx.Module):
 def precision_factor(G: Array) -> Array:
     """The upper Cholesky factor of I + G."""
     diagonal = 1 + jnp.diagonal(G)
-    return gaussian.cholesky(Explicit(G, diagonal, jnp.mean(diagonal)))[0]
+    return gaussian.cholesky(Explicit(G, diagonal, diagonal))[0]
+
+
+def is_resolved(G: Array, factor: Array) -> Array:
+    """Whether G's rounding is small in every direction of B: ε Σᵢ Bᵢᵢ [B⁻¹]ᵢᵢ is the measure."""
+    G, factor = lax.stop_gradient((G, factor))
+    inflation = (1 + jnp.diagonal(G)) * lengths(whitener(factor).T, 1)
+    return jnp.finfo(G.dtype).eps * inflation.sum() <= MOST_ROUNDING / 4
 
 
 def effective_noise(problem: Problem) -> tuple[Array, Array, Array]:
@@ -45,8 +53,7 @@ def effective_noise(problem: Problem) -> tuple[Array, Array, Array]:
     """
     kernel, eps = problem.kernel, jnp.finfo(problem.X.dtype).eps
     variance, white = kernel.diagonal(problem.X), kernel.white(problem.X)
-    scale = problem.masked(variance).sum() / problem.live.sum(dtype=variance.dtype).clip(1)
-    noise = problem.noise + white
+    noise, scale = problem.noise + white, problem.covariance(unwrap=False).scale()
     jitter = problem.masked(jnp.where(noise <= eps**2 * scale, eps**0.6 * scale, 0))
     return problem.masked(noise + jitter, 1), variance - white, jitter.max()
 

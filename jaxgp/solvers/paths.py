@@ -49,7 +49,9 @@ def random_misfit(problem: Problem, jitter: Array, key: Array, num: int) -> Arra
     """The `misfit` of `num` prior paths."""
     kernel, X = problem.kernel, problem.X
     values = prior(kernel, key, X, num * problem.residual.shape[1])
-    return misfit(problem, perturbed(values, problem.noise + kernel.white(X) + jitter, key))
+    return misfit(
+        problem, perturbed(values, problem.noise + kernel.white(X) + problem.jitters(jitter), key)
+    )
 
 
 def by_draw(values: Array, num: int) -> Array:

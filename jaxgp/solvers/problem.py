@@ -38,12 +38,22 @@ class Problem(Module):
         """One term of the kernel's sum, or the whole kernel."""
         return self.kernel if index is None else terms(self.kernel)[index]
 
-    def covariance(self, *, unwrap: bool = True) -> "Covariance":
+    def covariance(self, *, unwrap: bool = True, limit: Array | None = None) -> "Covariance":
         """K + diag(noise). With `unwrap`, a network runs once a row here, and not once a tile."""
         kernel, X = self.kernel, self.X
         while unwrap and isinstance(kernel, Mapped):
             X, kernel = kernel.transform(X), kernel.kernel
-        return Covariance(kernel, X, self.noise, self.mask)
+        return Covariance(kernel, X, self.noise, self.mask, limit)
+
+    def jitters(self, jitter: Array) -> Array:
+        """What was added to each row, in proportion to its prior variance, if that was the most."""
+        scale = self.covariance().scale()
+        return jitter * scale / self.masked(scale).max().clip(jnp.finfo(scale.dtype).tiny)
+
+    def is_noise_free(self, below: float = 0.0) -> Array:
+        """Whether some row's noise is no more than this share of its prior variance."""
+        noise = self.noise + self.kernel.white(self.X)
+        return jnp.any(self.live & (noise <= below * self.kernel.diagonal(self.X)))
 
 
 class Covariance(Symmetric):
@@ -53,6 +63,7 @@ class Covariance(Symmetric):
     X: Array
     noise: Array
     mask: Array | None
+    most_rounding: Array | None = None
 
     def block(self, rows: Index, columns: Index) -> Array:
         return self.kernel.cross(self.X[rows], self.X[columns])
@@ -60,13 +71,20 @@ class Covariance(Symmetric):
     def diagonal(self) -> Array:
         return self.kernel.diagonal(self.X) + self.noise
 
-    def scale(self) -> Array:
+    def mean_variance(self) -> Array:
+        """The mean of K's diagonal."""
         variances = self.kernel.diagonal(self.X)
         if self.mask is None:
             return jnp.mean(variances)
-        return jnp.sum(variances, where=self.mask) / jnp.maximum(
-            self.mask.sum(dtype=self.X.dtype), 1
-        )
+        return jnp.sum(variances, where=self.mask) / self.mask.sum(dtype=self.X.dtype).clip(1)
+
+    def scale(self) -> Array:
+        # Rows may be outputs or slopes, in units of their own.
+        variances = self.kernel.diagonal(self.X)
+        return jnp.where(variances > 0, variances, self.mean_variance())
 
     def live(self) -> Array | None:
         return self.mask
+
+    def limit(self) -> Array | None:
+        return self.most_rounding

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxgp.kernels.derivatives import along, slope_variance
 from jaxgp.linalg.gaussian import draw
-from jaxgp.linalg.primitives import inner, paired
+from jaxgp.linalg.primitives import inner, lengths, paired
 from jaxgp.linalg.streaming import map_rows
 from jaxgp.modules import Module, evolve
 from jaxgp.solvers import paths
@@ -21,6 +21,16 @@ Moments = tuple[Array, Array]
 def left_out(residual: Array, weights: Array, precision: Array) -> Moments:
     """Each residual's mean and variance given the others, from A⁻¹ residual and A⁻¹'s diagonal."""
     return residual - weights / precision[:, None], 1 / precision
+
+
+def least_variance(prior: Array) -> Array:
+    """The rounding error of a variance that is a difference from this prior one."""
+    return 4 * jnp.finfo(prior.dtype).eps * prior
+
+
+def sum_rounding(squares: Array) -> Array:
+    """The variance that covers the rounding error of a sum, from the sum of its terms' squares."""
+    return (8 * jnp.finfo(squares.dtype).eps) ** 2 * squares
 
 
 class State(Module):
@@ -73,7 +83,7 @@ class State(Module):
     def sample(self, problem: Problem, key: Array, X: Array, num: int) -> Array:
         """Joint draws, of shape `(num, m, p)`."""
         mean, covariance = self.predict(problem, X, full_cov=True)
-        draws = draw(key, covariance, jnp.mean(problem.kernel.diagonal(X)), num * mean.shape[1])
+        draws = draw(key, covariance, problem.kernel.diagonal(X), num * mean.shape[1])
         return mean + paths.by_draw(draws.T, num)
 
     def extended(self, problem: Problem, start: Array, count: int) -> "State | None":
@@ -105,6 +115,10 @@ class Projection(State):
     def moments(self, problem: Problem, basis: Array, prior: Array) -> Moments:
         """The mean, and what the data leaves of the prior variances `(m,)` or covariance."""
 
+    def rounding(self, basis: Array, prior: Array) -> Array:
+        """The least variance that can be claimed at each point, given its prior variance."""
+        return least_variance(prior)
+
     def ready_for(self, points: int) -> Self:
         """This state, with any work done that only pays for that many points."""
         return self
@@ -113,9 +127,11 @@ class Projection(State):
         state = self.ready_for(len(X))
 
         def moments(rows: Array) -> Moments:
-            mean, spread = state.moments(problem, *describe(rows))
+            basis, prior = describe(rows)
+            mean, spread = state.moments(problem, basis, prior)
+            floor = self.rounding(basis, jnp.diagonal(prior) if full_cov else prior)
             is_variance = jnp.eye(len(rows), dtype=bool) if full_cov else True
-            return mean, jnp.where(is_variance & (spread < 0), 0, spread)
+            return mean, jnp.where(is_variance & (spread < floor), floor, spread)
 
         # Chunks are tall enough for the triangular solves to run at full speed.
         width = self.width(problem)
@@ -152,6 +168,13 @@ class Expansion(Projection):
     @abc.abstractmethod
     def remaining(self, problem: Problem, basis: Array, prior: Array) -> Array:
         """What the data leaves of the prior variances, or covariance."""
+
+    def rounding(self, basis: Array, prior: Array) -> Array:
+        return least_variance(prior) + self.mean_rounding(basis)
+
+    def mean_rounding(self, basis: Array) -> Array:
+        """What covers the mean's rounding, which is large where the weights nearly cancel."""
+        return sum_rounding(lengths(basis * jnp.abs(self.weights).max(axis=1), 1))
 
     def moments(self, problem: Problem, basis: Array, prior: Array) -> Moments:
         return inner(basis, self.weights.T), self.remaining(problem, basis, prior)

@@ -2,15 +2,16 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxgp.kernels.base import terms
 from jaxgp.linalg.gram import whitener
-from jaxgp.linalg.primitives import matmul
+from jaxgp.linalg.primitives import matmul, whiten
+from jaxgp.linalg.streaming import map_rows
 from jaxgp.modules import evolve
 from jaxgp.solvers import paths
 from jaxgp.solvers.base import Solver, require_memory
-from jaxgp.solvers.low_rank import Basis, LowRankState, regress
+from jaxgp.solvers.low_rank import Basis, LowRankState, effective_noise, is_resolved, regress
 from jaxgp.solvers.problem import Problem
 from jaxgp.solvers.state import Moments, State
 
@@ -33,8 +34,31 @@ class _Own(Basis):
         )
 
 
+def _refined(problem: Problem, basis: Basis, factor: Array, weights: Array) -> tuple[Array, Array]:
+    """The weights and the quadratic form again, from what those weights leave unexplained.
+
+    With little noise, `Regression.solved` subtracts two huge numbers. For any w, with e = r - Φw
+    and c = ΦᵀN⁻¹e - w, the form is eᵀN⁻¹e + wᵀw - cᵀB⁻¹c, which is also true of its derivatives.
+    """
+
+    def explained(weights: Array) -> Array:
+        return map_rows(lambda rows: matmul(weights, basis(rows)).T, problem.X, len(factor), 1024)
+
+    weights = lax.stop_gradient(weights)
+    fitted, back = jax.vjp(explained, weights)
+    error = problem.residual - fitted
+    scaled = error * problem.masked(1 / effective_noise(problem)[0])[:, None]
+    half = whiten(factor, back(scaled)[0] - weights)
+    quadratic = jnp.sum(error * scaled) + jnp.sum(weights**2) - jnp.sum(half**2)
+    return weights + whiten(factor, half, transpose=True), quadratic
+
+
 class WeightSpaceState(LowRankState):
     """Its sample paths are exact, since they are draws of the weights."""
+
+    def rounding(self, basis: Array, prior: Array) -> Array:
+        # Its variances are sums of squares, and not differences.
+        return self.mean_rounding(basis)
 
     def drawn(self, problem: Problem, key: Array, num: int) -> State:
         return evolve(self, weights=jnp.tile(self.weights, num) + self.scatter(key, num).T)
@@ -70,8 +94,20 @@ class WeightSpace(Solver):
             )
         regression = regress(problem, basis, None, None)
         factor, weights, quadratic = regression.solved()
-        evidence = regression.evidence(factor, quadratic)
+        eps = jnp.finfo(quadratic.dtype).eps
+        weights, quadratic = lax.cond(
+            eps * regression.squares > 1e-5,
+            lambda: _refined(problem, basis, factor, weights),
+            lambda: (weights, quadratic),
+        )
+        # The weights' own rounding must be small beside their error bars too.
+        holds = is_resolved(regression.G, factor) & (eps**2 * regression.squares <= 0.1)
+        evidence = regression.evidence(factor, quadratic) * jnp.where(holds, 1, jnp.nan)
         return WeightSpaceState(evidence, regression.jitter, weights.T, basis, None, factor)
 
     def failure(self) -> str:
-        return "WeightSpace gave NaN. Check that the features, the mean and the noise are finite."
+        return (
+            "WeightSpace gave NaN. Its features may be too alike to tell apart with so little "
+            "noise: raise the noise, or use fewer. Otherwise check that the features, the mean and "
+            "the noise are finite."
+        )

@@ -12,6 +12,8 @@ from jaxgp.kernels.base import Combination, On
 from jaxgp.model import GP
 from jaxgp.modules import Module
 from jaxgp.parameters import show, slots
+from jaxgp.precision import FLOAT32, for_caller
+from jaxgp.rounding import USE_FLOAT64
 from jaxgp.tuning.optimizers import CONVERGED, STATUSES
 
 _REASONS = {
@@ -37,6 +39,7 @@ class Fit(Module):
         steps: How many evaluations the winning start had, on all the data.
         trace: `history`, padded with NaN to `max_steps`.
         at_bounds: For each tuned hyperparameter: -1 at its lower bound, 1 at its upper, else 0.
+        at_precision_limit: Whether the fit would have had less noise than its dtype can resolve.
     """
 
     STATUSES: ClassVar[tuple[str, ...]] = STATUSES
@@ -46,6 +49,7 @@ class Fit(Module):
     steps: Array
     trace: Array
     at_bounds: dict[str, Array]
+    at_precision_limit: Array
 
     @property
     def gp(self) -> GP:
@@ -76,7 +80,7 @@ class Fit(Module):
     def history(self) -> Any:
         """The best objective, priors included, after each step. Traced or batched, it is padded."""
         if is_traced(self.trace) or self.trace.ndim > 1:
-            return self.trace
+            return for_caller(self.trace, self.posterior.exemplar)
         return np.asarray(self.trace)[: int(self.steps)]
 
     def __repr__(self) -> str:
@@ -90,6 +94,10 @@ class Fit(Module):
             f"Fit to {observed:,} rows: {_REASONS[self.status]}, after {self.steps} steps",
             f"log marginal likelihood: {float(self.log_marginal_likelihood):.4f}",
         ]
+        if self.at_precision_limit:
+            dtype = posterior.prior.compute_dtype
+            advice = f" {USE_FLOAT64}, to go further." if dtype == FLOAT32 else ""
+            lines.append(f"The noise is at the least that {dtype} can resolve.{advice}")
         if float(posterior.jitter) > 0:
             lines.append(f"jitter added to the diagonal: {float(posterior.jitter):.3g}")
         found = posterior.diagnostics
@@ -105,10 +113,11 @@ class Fit(Module):
         """The name, owner, value and remarks of each hyperparameter."""
         width = self.posterior.data.X.shape[1]
         names = self.posterior.columns or tuple(map(str, range(width)))
-        columns = _columns_seen(self.gp.kernel, names) | {id(self.gp.mean): names}
+        gp = self.posterior.prior
+        columns = _columns_seen(gp.kernel, names) | {id(gp.mean): names}
         rows = []
-        for name, value, mark, owner in slots(self.gp):
-            if name == "noise_variance" and not self.gp.likelihood.has_noise:
+        for name, value, mark, owner in slots(gp):
+            if name == "noise_variance" and not gp.likelihood.has_noise:
                 continue
             kind = "" if isinstance(owner, GP) else type(owner).__name__
             sides, labels = np.asarray(self.at_bounds.get(name, 0)), columns.get(id(owner), ())

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxgp.arrays import cast_floats
 from jaxgp.data import Data
 from jaxgp.linalg.rows import scattered
 from jaxgp.model import GP
 from jaxgp.modules import evolve
 from jaxgp.parameters import Slot, slots
+from jaxgp.precision import cast_floats, program
 from jaxgp.tuning.race import Course, Rules, Runner
 from jaxgp.tuning.scales import GUESSES, Guess, Typical
 from jaxgp.tuning.space import Space
@@ -85,7 +85,7 @@ def sample_rows(data: Data, size: int) -> Data:
     return evolve(sample, mask=sample.observed() & found[:, None])
 
 
-@partial(jax.jit, static_argnums=(3, 4))
+@program(static=(3, 4))
 def first_race(gp: GP, data: Data, key: Array, rules: Rules, sample: int | None) -> tuple:
     """The course and the runners of the first race and, if it is only a heat, every start."""
     space, points = _starts(gp, data, key, rules)
@@ -130,7 +130,7 @@ def final(gp: GP, data: Data, heat: Course, runners: Runner, points: Array, rule
     return course, course.line_up(jnp.concatenate(entrants))
 
 
-@partial(jax.jit, static_argnums=(3, 4))
+@program(static=(3, 4))
 def after_pilot(pilot: GP, data: Data, key: Array, rules: Rules, sampled: bool) -> tuple:
     """The course and the runners of a race that starts from where an exact fit ended."""
     space, points = _starts(place(pilot, data), data, key, rules)

@@ -24,12 +24,14 @@ from jaxgp.kernels.outputs import count_outputs
 from jaxgp.model import GP
 from jaxgp.modules import evolve
 from jaxgp.parameters import slots
+from jaxgp.precision import enabled, is_bare, program
+from jaxgp.rounding import USE_FLOAT64
 from jaxgp.solvers import Dense
 from jaxgp.tuning import heats
 from jaxgp.tuning.fit import Fit
+from jaxgp.tuning.floor import floored, on_floor
 from jaxgp.tuning.optimizers import CONVERGED, INTERRUPTED, NON_FINITE, STALLED
 from jaxgp.tuning.race import Course, Rules, Runner, advance, leader
-from jaxgp.tuning.space import Space
 from jaxgp.tuning.starts import place
 
 # The seconds between returns to Python, where Ctrl-C and the progress bar are served.
@@ -37,13 +39,18 @@ _PAUSE = 0.2
 
 
 @jax.jit
-def _result(space: Space, runners: Runner) -> tuple:
+def _result(course: Course, runners: Runner) -> tuple:
+    """The tuned model, and the rest of a `Fit`."""
     best = leader(runners)
-    point = best.search.best
-    return space.decode(point), best.search.status, best.steps, best.history, space.at_bounds(point)
+    gp, sides = course.space.decode(best.search.best), course.space.at_bounds(best.search.best)
+    held = on_floor(gp, course.data)
+    sides |= {k: jnp.where(held[k], -1, sides[k]) for k in held.keys() & sides.keys()}
+    limited = jnp.array([where.any() for where in held.values()], bool).any()
+    tuned = floored(gp, course.data, fixed_too=False)
+    return tuned, best.search.status, best.steps, best.history, sides, limited
 
 
-def _run(course: Course, runners: Runner, bar: tqdm) -> tuple[Runner, bool]:
+def _run(course: Course, runners: Runner, bar: tqdm | None) -> tuple[Runner, bool]:
     """Runs a race to its end, or until Ctrl-C; the flag says which."""
     if arrays.is_traced(course, runners):
         return advance(course, runners, np.iinfo(np.int32).max)[0], False
@@ -55,7 +62,7 @@ def _run(course: Course, runners: Runner, bar: tqdm) -> tuple[Runner, bool]:
             is_on, runners = bool(is_on), ahead
             if not is_on:
                 return runners, False
-            if not bar.disable:
+            if bar is not None and not bar.disable:
                 bar.set_postfix(best=f"{-np.min(runners.search.loss):.2f}", refresh=False)
                 bar.update(budget)
             if jax.process_count() == 1:  # Hosts must take the same steps, whatever their clocks.
@@ -65,7 +72,7 @@ def _run(course: Course, runners: Runner, bar: tqdm) -> tuple[Runner, bool]:
         return runners, True
 
 
-def _race(gp: GP, data: Data, key: Any, rules: Rules, bar: tqdm) -> tuple[tuple, bool]:
+def _race(gp: GP, data: Data, key: Any, rules: Rules, bar: tqdm | None) -> tuple[tuple, bool]:
     """The `_result` of all the heats, and whether Ctrl-C cut them short."""
     points, interrupted = None, False
     if size := gp.solver.pilot_rows(len(data.X)):
@@ -76,17 +83,32 @@ def _race(gp: GP, data: Data, key: Any, rules: Rules, bar: tqdm) -> tuple[tuple,
             sample = heats.sample_rows(data, size) if sampled else data
             (pilot, *_), interrupted = _race(pilot, sample, None, Rules(None, None, 100, 0), bar)
         pilot = evolve(pilot, solver=gp.solver)
-        course, runners = heats.after_pilot(pilot, data, key, rules, sampled)
+        course, runners = heats.after_pilot(data.X.dtype, pilot, data, key, rules, sampled)
     else:
         is_default = rules.optimizer is None and rules.objective is None
         size = heats.sample_size(len(data.X)) if is_default and gp.solver.is_cubic else None
-        course, runners, points = heats.first_race(gp, data, key, rules, size)
+        course, runners, points = heats.first_race(data.X.dtype, gp, data, key, rules, size)
     if not interrupted:
         runners, interrupted = _run(course, runners, bar)
     if points is not None and not interrupted:
         course, runners = heats.final(gp, data, course, runners, points, rules)
         runners, interrupted = _run(course, runners, bar)
-    return _result(course.space, runners), interrupted
+    return _result(course, runners), interrupted
+
+
+@program(static=(3,))
+def _traced_race(gp: GP, data: Data, key: Any, rules: Rules) -> tuple:
+    return _race(*jax.lax.stop_gradient((gp, data)), key, rules, None)[0]
+
+
+def _bare_race(gp: GP, data: Data, key: Any, rules: Rules, progress: bool | None) -> tuple:
+    shown = progress if progress is not None else "ipykernel" in sys.modules or sys.stderr.isatty()
+    delay = 0 if progress else 2
+    with (
+        tqdm(desc="Tuning", unit=" steps", leave=False, delay=delay, disable=not shown) as bar,
+        enabled(data.X.dtype),
+    ):
+        return _race(gp, data, key, rules, bar)
 
 
 def _check_request(data: Data, rules: Rules) -> None:
@@ -106,9 +128,7 @@ def _check_request(data: Data, rules: Rules) -> None:
         raise ValueError("mask is false everywhere, so there is nothing to fit.")
     size = np.abs(values).max()
     if values.dtype == np.float32 and size and not 1e-12 < size < 1e15:
-        raise ValueError(
-            f"float32 cannot hold the variance of y near {size:.3g}. {arrays.ENABLE_X64}"
-        )
+        raise ValueError(f"float32 cannot hold the variance of y near {size:.3g}. {USE_FLOAT64}.")
 
 
 def optimize_hyperparams(
@@ -153,26 +173,24 @@ def optimize_hyperparams(
     objective = None if objective is log_marginal_likelihood else objective
     rules = Rules(optimizer, objective, max_steps, restarts)
     _check_request(data, rules)
-    is_bare = not arrays.is_traced(gp, data, key)
     # Nearby sizes share their compiled programs, unless padding would change a solver's choices.
-    if is_bare and objective is None and not gp.solver.pilot_rows(len(data.X)):
+    if is_bare() and objective is None and not gp.solver.pilot_rows(len(data.X)):
         data, used = data.padded(bucket(len(data.X))), len(data.X)
     data, columns = beside(data, X, y), arrays.column_names(X)
 
     if all(slot.mark.fixed for slot in slots(gp)):
         gp = place(gp, data)
     if all(slot.mark.fixed for slot in slots(gp)):
-        result = condition(gp, data, used, columns)
+        result = condition(gp, data, used, None, columns, (X, y))
         require_success(gp, result.state.evidence)
-        return Fit(result, jnp.int32(CONVERGED), jnp.int32(0), jnp.zeros(0), {})
+        return Fit(result, jnp.int32(CONVERGED), jnp.int32(0), jnp.zeros(0), {}, jnp.array(False))
 
-    start, frozen = (gp, data) if is_bare else jax.lax.stop_gradient((gp, data))
     key = jax.random.key(0) if restarts and key is None else key
-    shown = progress if progress is not None else "ipykernel" in sys.modules or sys.stderr.isatty()
-    with tqdm(
-        desc="Tuning", unit=" steps", leave=False, delay=0 if progress else 2, disable=not shown
-    ) as bar:
-        (tuned, status, *record), interrupted = _race(start, frozen, key, rules, bar)
+    if is_bare():
+        (tuned, status, *record), interrupted = _bare_race(gp, data, key, rules, progress)
+    else:
+        tuned, status, *record = _traced_race(data.X.dtype, gp, data, key, rules)
+        interrupted = False
 
     has_stalled = not (arrays.is_traced(status) or interrupted) and int(status) == STALLED
     finer = tuned.solver.suited_to(tuned.kernel) if has_stalled else tuned.solver
@@ -192,7 +210,7 @@ def optimize_hyperparams(
     if interrupted:
         warnings.warn("Interrupted: returning the best fit so far.", stacklevel=2)
         status = jnp.int32(INTERRUPTED)
-    result = condition(tuned, data, used, columns)
+    result = condition(tuned, data, used, None, columns, (X, y))
     require_success(gp, result.state.evidence)
     if not arrays.is_traced(status) and int(status) == NON_FINITE:
         raise ValueError(

@@ -15,6 +15,7 @@ from jaxgp.inference.evidence import pose
 from jaxgp.kernels.base import walk
 from jaxgp.model import GP, squeezed
 from jaxgp.transforms import log_prior
+from jaxgp.tuning.floor import floored
 from jaxgp.tuning.optimizers import RUNNING, Search, guarded, quasi_newton
 from jaxgp.tuning.space import Space
 
@@ -67,6 +68,10 @@ class Course(eqx.Module):
         fits = len(space.lower) <= _MOST_CURVED and not has_weights
         self.curved = is_default and fits and pose(gp, data)[0].has_curvature
 
+    def model(self, point: Array) -> GP:
+        """The model that is evaluated at a point."""
+        return floored(self.space.decode(point), self.data, fixed_too=True)
+
     def _objective(self, gp: GP) -> Array:
         if self.rules.objective is None:
             solver, problem = pose(gp, self.data)
@@ -74,24 +79,24 @@ class Course(eqx.Module):
         data, optional = self.data, {"y_var": self.data.y_var, "mask": self.data.mask}
         given = {k: squeezed(a) for k, a in optional.items() if a is not None}
         y = squeezed(data.y)
-        value = jnp.asarray(self.rules.objective(gp.framed(data), data.X, y, **given), y.dtype)
+        value = jnp.asarray(self.rules.objective(gp, data.X, y, **given), y.dtype)
         if value.ndim:
             raise ValueError(f"objective must return one number, but returned shape {value.shape}.")
         return value
 
     def _prior(self, point: Array) -> Array:
-        return jnp.asarray(log_prior(self.space.decode(point)), point.dtype)
+        return jnp.asarray(log_prior(self.model(point)), point.dtype)
 
     def loss(self, point: Array) -> Array:
         """Minus the objective and the log prior."""
-        return -self._objective(self.space.decode(point)) - self._prior(point)
+        return -self._objective(self.model(point)) - self._prior(point)
 
     def evaluate(self, point: Array) -> tuple[Array, Array, Array | None]:
         """The loss, its gradient, and its curvature if that is used."""
         if not self.curved:
             return *jax.value_and_grad(self.loss)(point), None
         value, gradient, curvature = pose(self.space.template, self.data)[0].score(
-            lambda point: pose(self.space.decode(point), self.data)[1], point
+            lambda point: pose(self.model(point), self.data)[1], point
         )
         prior, slope = jax.value_and_grad(self._prior)(point)
         bend = jax.grad(lambda point: jax.grad(self._prior)(point).sum())(point)

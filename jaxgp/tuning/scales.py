@@ -60,8 +60,7 @@ class Scales:
     """What one part of a model has to explain.
 
     Attributes:
-        X: The inputs that it sees, less `origin`.
-        origin: Their offset.
+        X: The inputs that it sees.
         live: Which rows are observed.
         residual: The first output less its mean.
         variance: The variance that it should have.
@@ -70,7 +69,6 @@ class Scales:
     """
 
     X: Array
-    origin: Array
     live: Array
     residual: Array
     variance: Array
@@ -80,7 +78,7 @@ class Scales:
     def spread(self) -> tuple[Array, Array, Array]:
         """Each column's centre and deviation, and whether it varies at all."""
         centre, deviation = moments(self.X, self.live[:, None])
-        return centre + self.origin, deviation, deviation > 0
+        return centre, deviation, deviation > 0
 
 
 def _typical(role: str, owner: Any, scales: Scales, per_column: bool) -> Typical:

@@ -20,19 +20,23 @@ _RANGES = {
     "variance": (-12, 8),
     "slope_variance": (-12, 8),
 }
+# On smooth data a mean may lie hundreds of units away, so its steps grow with the distance.
+_TRENDS = ("level", "slope")
 
 
 def _range(mark: Mark, dtype: np.dtype) -> tuple[float, float]:
     if not mark.positive:
         return -np.inf, np.inf
-    # Typical noise is a tenth of the variance. Much less than this is lost to rounding.
-    noise = (-5 if dtype == np.float32 else -10, 3)
+    # Typical noise is a tenth of y's variance, and y's own rounding is about eps² of that.
+    noise = (2 * np.log10(np.finfo(dtype).eps) + 6, 3)
     low, high = _RANGES.get(mark.role, noise)
     return low * np.log(10), high * np.log(10)
 
 
 class Space(eqx.Module):
     """Coordinates around typical values: log(value / typical), or (value - typical) / unit.
+
+    A mean's is the arsinh of the latter.
 
     Attributes:
         template: The starting model, which supplies the structure and the fixed values.
@@ -70,7 +74,7 @@ class Space(eqx.Module):
     def _coordinate(self, slot: Slot, value: Array) -> Array:
         centre, unit = self.centres[slot.name], self.units[slot.name]
         result = jnp.log(value / centre) if slot.mark.positive else (value - centre) / unit
-        return result.astype(centre.dtype)
+        return (jnp.arcsinh(result) if slot.mark.role in _TRENDS else result).astype(centre.dtype)
 
     def encode(self, gp: GP) -> Array:
         """The point of a model."""
@@ -89,6 +93,7 @@ class Space(eqx.Module):
             if slot.mark.fixed:
                 return slot.value
             centre, unit, u = (d[slot.name] for d in (self.centres, self.units, coordinates))
+            u = jnp.sinh(u) if slot.mark.role in _TRENDS else u
             value = centre * jnp.exp(u) if slot.mark.positive else centre + unit * u
             value = value.astype(slot.value.dtype)
             if slot.mark.bounds is None:

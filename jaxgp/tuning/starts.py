@@ -13,14 +13,15 @@ from jaxgp import kernels, means
 from jaxgp.arrays import beside
 from jaxgp.data import Data, log_exposure
 from jaxgp.inference.evidence import pose, prepare
-from jaxgp.kernels.base import Kernel, Mapped, On
+from jaxgp.kernels.base import Kernel, Mapped
 from jaxgp.kernels.oscillating import SHO
 from jaxgp.kernels.outputs import count_outputs, stacked
-from jaxgp.linalg.rows import moments
+from jaxgp.linalg.rows import moments, winsorised
 from jaxgp.model import GP
 from jaxgp.modules import evolve
 from jaxgp.noise import Interpolated
-from jaxgp.parameters import Function, Mark, all_set, slots
+from jaxgp.parameters import Function, Mark, all_set, as_given, slots
+from jaxgp.precision import Program
 from jaxgp.solvers import Inducing, Solver
 from jaxgp.tuning.scales import Guess, Scales, Typical, own_values
 
@@ -94,9 +95,7 @@ def _visit(kernel: Kernel, scales: Scales) -> Kernel:
         share = _spread_terms if isinstance(kernel, kernels.Sum) else _spread_factors
         return evolve(kernel, parts=tuple(map(_visit, kernel.parts, share(kernel.parts, scales))))
     if isinstance(kernel, Mapped):
-        X = kernel.transform(scales.X)
-        origin = kernel.transform(scales.origin[None])[0] if isinstance(kernel, On) else 0 * X[0]
-        inner = dataclasses.replace(scales, X=X, origin=origin)
+        inner = dataclasses.replace(scales, X=kernel.transform(scales.X))
         return evolve(kernel, kernel=_visit(kernel.kernel, inner))
     if isinstance(kernel, kernels.Derivatives | kernels.RandomFeatures):
         return evolve(kernel, kernel=_visit(kernel.kernel, scales))
@@ -121,7 +120,7 @@ def _noise(gp: GP, scales: Scales, variances: Array) -> Any:
         return evolve(
             noise,
             variance=Typical(jnp.full(noise.knots, typical.mean())),
-            center=Typical((low + high) / 2 + scales.origin[noise.column]),
+            center=Typical((low + high) / 2),
             span=Typical(jnp.where(high > low, high - low, 1)),
         )
     if isinstance(noise, Function):
@@ -132,12 +131,14 @@ def _noise(gp: GP, scales: Scales, variances: Array) -> Any:
 
 def _heights(gp: GP, data: Data) -> tuple[Array, Array, Array]:
     """Rough latent values, and each output's centre and the deviation for the kernel to explain."""
-    latent = gp.framed(data).likelihood.latent(data.y) - log_exposure(data.exposure)
+    latent = gp.likelihood.latent(data.y) - log_exposure(data.exposure)
+    if gp.likelihood.has_outliers:
+        latent = winsorised(latent, data.observed())
     centre, deviation = moments(latent, data.observed())
     mean_marks = [slot.mark for slot in slots(gp) if slot.name.startswith("mean")]
     if not any(mark.role == "level" and not mark.fixed for mark in mean_marks):
         # The mean cannot move to the data, so the kernel has to reach it.
-        prior = gp.framed(data).mean_at(data.X, data.y.shape[1])
+        prior = gp.mean_at(data.X, data.y.shape[1])
         deviation = jnp.hypot(*moments(latent - prior, data.observed()))
     return latent, centre, deviation
 
@@ -152,10 +153,8 @@ def typical_values(gp: GP, data: Data, guess: Guess) -> list[Typical]:
 
     jax.eval_shape(check_shapes, gp)
     live = data.observed().any(axis=1)
-    origin = jnp.zeros_like(data.X[0]) if data.origin is None else data.origin
     latent, centre, deviation = _heights(gp, data)
-    height = centre if data.level is None else centre + data.level
-    fallback, modelled = jnp.where(height == 0, 1, jnp.abs(height)), slice(None)
+    fallback, modelled = jnp.where(centre == 0, 1, jnp.abs(centre)), slice(None)
     widths = moments(data.X, live[:, None])[1]
     if isinstance(gp.kernel, kernels.Derivatives):
         # The kernel and the mean are those of the values, whose size the slopes may have to tell.
@@ -164,9 +163,9 @@ def typical_values(gp: GP, data: Data, guess: Guess) -> list[Typical]:
     deviation = jnp.where(deviation > 0, deviation, fallback)
     variance = jnp.mean(deviation[modelled] ** 2)
     residual = jnp.where(data.observed(), latent - centre, 0)[:, 0]
-    scales = Scales(data.X, origin, live, residual, variance, guess, deviation**2 / variance)
+    scales = Scales(data.X, live, residual, variance, guess, deviation**2 / variance)
 
-    level = Typical(height[modelled].squeeze(), deviation[modelled].squeeze())
+    level = Typical(centre[modelled].squeeze(), deviation[modelled].squeeze())
     changes = {
         "kernel": _visit(gp.kernel, scales),
         "noise_variance": _noise(gp, scales, deviation**2),
@@ -213,16 +212,16 @@ def place(gp: GP, data: Data) -> GP:
     """The model with inducing points in place of their number."""
     if not isinstance(gp.solver, Inducing) or gp.solver.points is not None:
         return gp
-    return evolve(gp, solver=evolve(_placed(gp, data), origin=data.origin))
+    return evolve(gp, solver=_placed(gp.compute_dtype, gp, data))
 
 
-@jax.jit
+@Program
 def _placed(gp: GP, data: Data) -> Solver:
     solver, problem = pose(gp, data)
     return solver.placed(problem)
 
 
-@jax.jit
+@Program
 def _initialize(gp: GP, data: Data) -> GP:
     return place(fill(gp, typical_values(gp, data, Guess())), data)
 
@@ -236,4 +235,5 @@ def initialize(gp: GP, X: ArrayLike, y: ArrayLike, *, mask: ArrayLike | None = N
     >>> jaxgp.initialize(jaxgp.GP(kernels.RBF()), [0, 20], [100, 106]).kernel
     RBF(lengthscale=10, variance=9)
     """
-    return _initialize(gp, beside(prepare(gp, X, y, None, mask), X, y))
+    data = beside(prepare(gp, X, y, None, mask), X, y)
+    return as_given(_initialize(data.X.dtype, gp, data))

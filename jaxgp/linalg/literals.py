@@ -1,0 +1,47 @@
+"""How NumPy arrays enter JAX while x64 is on in some calls and off in others.
+
+This is the only use of JAX's private names.
+"""
+
+from typing import Any
+from weakref import WeakValueDictionary
+
+import jax
+import numpy as np
+from jax._src import dtypes
+from jax._src.literals import TypedNdArray
+
+
+def unrounded(array: Any) -> np.ndarray:
+    """A NumPy array that JAX does not round as it enters a transformation.
+
+    A JAX array of float64 is not rounded either, but warns at the first arithmetic done with it.
+    """
+    return TypedNdArray(np.asarray(array))
+
+
+def is_unrounded(leaf: Any) -> bool:
+    """Whether a leaf is float64, and would stay so in a transformation with x64 off."""
+    return isinstance(leaf, TypedNdArray | jax.Array) and leaf.dtype == np.float64
+
+
+# By an array's id and the x64 flag: the array and its conversion, for as long as each is in use.
+_arrays: WeakValueDictionary = WeakValueDictionary()
+_conversions: WeakValueDictionary = WeakValueDictionary()
+
+
+def _converted(array: np.ndarray) -> np.ndarray:
+    """JAX's own conversion of a NumPy array, but remembered apart for each value of the flag.
+
+    JAX remembers one for both. So an array that a user's kernel closes over would crash their own
+    float32 code once we had traced it, and ours once they had.
+    """
+    key = id(array), jax.enable_x64.value
+    found = _conversions.get(key)
+    if found is None or _arrays.get(key) is not array:
+        found = unrounded(np.asarray(array, jax.typeof(array).dtype))
+        _arrays[key], _conversions[key] = array, found
+    return found
+
+
+dtypes.register_canonicalize_value_handler(np.ndarray, _converted)

@@ -1,0 +1,156 @@
+"""The file format's vocabulary: a tag for each public name, and the arguments stored with it.
+
+Tags and argument names never change. When a class does, only its row here follows it. A new
+argument needs a default, and anything more needs a new version with a migration.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgp import kernels, likelihoods, means, noise, rounding, solvers
+from jaxgp.data import Data
+from jaxgp.inference.evidence import require_room, require_success
+from jaxgp.inference.posterior import Posterior, condition
+from jaxgp.kernels.base import On
+from jaxgp.kernels.custom import FromFunction
+from jaxgp.model import GP
+from jaxgp.modules import evolve
+from jaxgp.parameters import Function, Marked, as_leaf
+from jaxgp.precision import FLOAT64, enabled, exemplar
+from jaxgp.tuning.fit import Fit
+
+
+class Tag(NamedTuple):
+    """How one kind of object is stored.
+
+    Attributes:
+        kind: Its class.
+        arguments: The names of what is stored, between spaces.
+        build: Makes it from those that are not hyperparameters. By default, the class does.
+        read: From the object to the arguments that are not its attributes of the same name.
+    """
+
+    kind: type
+    arguments: str = ""
+    build: Callable[..., Any] | None = None
+    read: Callable[[Any], dict[str, Any]] = lambda _: {}
+
+
+def _model(kernel: kernels.Kernel, **arguments: Any) -> GP:
+    # The constructor may choose finer settings for the solver than those that were saved.
+    gp = GP(kernel, **arguments)
+    return evolve(gp, solver=arguments.get("solver", gp.solver))
+
+
+def _function(function: Callable, parameters: dict[str, Marked]) -> Function:
+    values = {name: as_leaf(given.value, given.mark) for name, given in parameters.items()}
+    marks = tuple((name, given.mark) for name, given in parameters.items())
+    return evolve(Function(function, {}), parameters=values, marks=marks)
+
+
+def _of_function(function: Function) -> dict[str, Any]:
+    parameters = {name: Marked(function.parameters[name], mark) for name, mark in function.marks}
+    return {"function": function.callable, "parameters": parameters}
+
+
+def _around(kind: type) -> Callable[..., Any]:
+    """Builds a kernel whose first argument is a user's function, which keeps its parameters."""
+    return lambda function, **rest: evolve(kind(function.callable, **rest), function=function)
+
+
+def _posterior(gp: GP, X: Any, y: Any, size: Any = None, columns: Any = None, **rows: Any) -> Any:
+    def conditioned(gp: GP, data: Data) -> Posterior:
+        if data.X.ndim > 2:
+            return jax.vmap(conditioned)(gp, data)
+        require_room(gp, data, len(data.X))
+        return condition(gp, data, None, None, columns, ())
+
+    dtype, mask = gp.compute_dtype, rows.pop("mask", None)
+    if X.ndim == 2:
+        X = rounding.cast_points(X, dtype, "X", None if mask is None else mask.any(axis=1))
+    X, y, rows = jax.tree.map(lambda array: rounding.cast(array, dtype), (X, y, rows))
+    with enabled(dtype):
+        result = conditioned(gp, Data(X, y, mask=mask, **rows))
+    require_success(gp, result.state.evidence)
+    used = None if size is None else jnp.asarray(size)
+    return evolve(result, used=used, exemplar=np.tile(exemplar(), (*X.shape[:-2], 1)))
+
+
+def _of_posterior(posterior: Posterior) -> dict[str, Any]:
+    return vars(posterior.data) | {"size": posterior.used}
+
+
+def _fit(
+    posterior: Posterior,
+    status: Any,
+    steps: Any,
+    history: Any,
+    at_bounds: dict,
+    at_precision_limit: Any = False,
+) -> Fit:
+    codes = np.vectorize(Fit.STATUSES.index, [np.int32])(status)
+    limited = np.broadcast_to(at_precision_limit, codes.shape)
+    with enabled(FLOAT64):
+        return Fit(posterior, *jax.device_put((codes, steps, history, at_bounds, limited)))
+
+
+def _of_fit(fit: Fit) -> dict[str, Any]:
+    return {"status": np.asarray(fit.status).tolist(), "history": fit.trace}
+
+
+def _of_columns(kernel: On) -> dict[str, Any]:
+    return {"columns": slice(*kernel.columns) if kernel.is_slice else kernel.columns}
+
+
+TAGS = {
+    "GP": Tag(GP, "kernel noise_variance mean solver likelihood dtype", _model),
+    "Posterior": Tag(
+        Posterior, "gp X y y_var mask exposure size columns", _posterior, _of_posterior
+    ),
+    "Fit": Tag(Fit, "posterior status steps history at_bounds at_precision_limit", _fit, _of_fit),
+    "function": Tag(Function, "function parameters", _function, _of_function),
+    "kernels.RBF": Tag(kernels.RBF, "lengthscale variance"),
+    "kernels.Matern12": Tag(kernels.Matern12, "lengthscale variance"),
+    "kernels.Matern32": Tag(kernels.Matern32, "lengthscale variance"),
+    "kernels.Matern52": Tag(kernels.Matern52, "lengthscale variance"),
+    "kernels.RationalQuadratic": Tag(kernels.RationalQuadratic, "lengthscale variance alpha"),
+    "kernels.Periodic": Tag(kernels.Periodic, "lengthscale variance period"),
+    "kernels.Cosine": Tag(kernels.Cosine, "period variance"),
+    "kernels.SHO": Tag(kernels.SHO, "period quality variance"),
+    "kernels.Linear": Tag(kernels.Linear, "variance center"),
+    "kernels.Polynomial": Tag(kernels.Polynomial, "degree variance offset center"),
+    "kernels.Constant": Tag(kernels.Constant, "variance"),
+    "kernels.White": Tag(kernels.White, "variance"),
+    "kernels.Features": Tag(kernels.Features, "function variance", _around(kernels.Features)),
+    "kernels.RandomFeatures": Tag(kernels.RandomFeatures, "kernel count seed dtype"),
+    "kernels.Warp": Tag(kernels.Warp, "function kernel", _around(kernels.Warp)),
+    "kernels.Coregion": Tag(kernels.Coregion, "outputs rank mixing variance"),
+    "kernels.Derivatives": Tag(kernels.Derivatives, "kernel"),
+    "kernels.Sum": Tag(kernels.Sum, "parts"),
+    "kernels.Product": Tag(kernels.Product, "parts"),
+    "kernels.on": Tag(
+        On, "kernel columns", lambda kernel, columns: kernel.on(columns), _of_columns
+    ),
+    "kernels.from_function": Tag(FromFunction, "function"),
+    "means.Constant": Tag(means.Constant, "value"),
+    "means.Linear": Tag(means.Linear, "slope intercept center"),
+    "noise.Interpolated": Tag(noise.Interpolated, "knots column variance center span"),
+    "likelihoods.Gaussian": Tag(likelihoods.Gaussian),
+    "likelihoods.Bernoulli": Tag(likelihoods.Bernoulli),
+    "likelihoods.Poisson": Tag(likelihoods.Poisson, "exposure"),
+    "likelihoods.StudentT": Tag(likelihoods.StudentT, "df"),
+    "likelihoods.from_function": Tag(likelihoods.FromFunction, "function"),
+    "solvers.Dense": Tag(solvers.Dense),
+    "solvers.StateSpace": Tag(solvers.StateSpace, "harmonics tolerance"),
+    "solvers.WeightSpace": Tag(solvers.WeightSpace),
+    "solvers.Inducing": Tag(
+        solvers.Inducing, "points count", lambda count: solvers.Inducing(count)
+    ),
+    "solvers.Iterative": Tag(
+        solvers.Iterative, "tolerance variance_tolerance probes rank max_iterations seed"
+    ),
+}

@@ -1,0 +1,72 @@
+"""The least noise that a fit may have: that at which its dtype still resolves the posterior.
+
+Rounding grows with the ratio of the prior variance to the noise, so the floor moves with the
+kernel. Without it, a fit to noise-free data would climb rounding error.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgp.data import Data
+from jaxgp.kernels.outputs import stacked
+from jaxgp.model import GP
+from jaxgp.modules import evolve
+from jaxgp.noise import Interpolated
+from jaxgp.parameters import Function, Mark
+
+# The prior variance is averaged over about this many rows.
+_ROWS = 64
+
+
+def _noise(gp: GP) -> tuple[Array, Mark] | None:
+    """The noise variances that can be raised, and their mark."""
+    noise = gp.noise_variance
+    if not gp.likelihood.has_noise or isinstance(noise, Function):
+        return None
+    if isinstance(noise, Interpolated):
+        return noise.variance, dict(noise.marks)["variance"]
+    return noise, dict(gp.marks)["noise_variance"]
+
+
+def _floor(gp: GP, data: Data) -> Array:
+    """What `noise_variance` must supply of the least noise, after `y_var` and any `White` term."""
+    data = data.cleaned()
+    X, live = data.X[:: -(-len(data.X) // _ROWS)], data.observed()
+    kernel, rows = stacked(gp.kernel, X)
+    prior, white = (a.reshape(len(X), -1) for a in (kernel.diagonal(rows), kernel.white(rows)))
+    count = live.any(axis=1).sum(dtype=X.dtype) * prior.shape[1]
+    floor = gp.solver.least_noise(count) * prior.mean(axis=0) - white.min(axis=0)
+    if data.y_var is not None:
+        known, live = jnp.broadcast_arrays(data.y_var, live)
+        floor -= jnp.min(known, axis=0, where=live, initial=jnp.inf)
+    floor, noise = jnp.where(floor > 0, floor, 0), gp.noise_variance
+    return floor if not callable(noise) and noise.shape == floor.shape else floor.max()
+
+
+def floored(gp: GP, data: Data, *, fixed_too: bool) -> GP:
+    """The model with its noise on or above the floor.
+
+    A tuned noise is added to the floor, which keeps the objective smooth. A fixed one is raised
+    only with `fixed_too`, which is for the search and not for its result.
+    """
+    if (found := _noise(gp)) is None or (found[1].fixed and not fixed_too):
+        return gp
+    (value, mark), floor = found, _floor(gp, data)
+    raised: Any = jnp.maximum(value, floor) if mark.fixed else value + floor
+    if mark.bounds is not None:
+        upper = np.asarray(mark.bounds[1], value.dtype)
+        raised = jnp.where(raised > upper, upper, raised)
+    if isinstance(gp.noise_variance, Interpolated):
+        raised = evolve(gp.noise_variance, variance=raised)
+    return evolve(gp, noise_variance=raised)
+
+
+def on_floor(gp: GP, data: Data) -> dict[str, Array]:
+    """By the noise's name, where the floor is most of it. `gp` is not yet `floored`."""
+    if (found := _noise(gp)) is None:
+        return {}
+    suffix = ".variance" if isinstance(gp.noise_variance, Interpolated) else ""
+    return {"noise_variance" + suffix: _floor(gp, data) > found[0]}
