@@ -94,7 +94,7 @@ def jaxgp(case: Case) -> Call:
             "series": lambda: k.Matern52(scale),
             "linear": lambda: k.Linear(scale),
         }.get(case.kernel, lambda: k.RBF(scale, 1))()
-        return jaxgp.GP(kernel, noise, 0.0, solver=solver)
+        return jaxgp.GP(kernel, noise, 0.0, solver=solver, dtype=case.dtype)
 
     ready, key = build(given, NOISE), jax.random.key(0)
     if case.interface == "estimator":

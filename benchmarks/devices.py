@@ -54,7 +54,7 @@ def matmul_rate(device: Any, dtype: str) -> float:
 def operations(n: int, dtype: str, device: Any) -> Iterator[tuple]:
     """Each operation's name, function and arguments, and the part of its result to compare."""
     X, y, lengthscale = synthetic(n, 8, dtype)
-    gp = jaxgp.GP(jaxgp.kernels.Matern52(lengthscale, variance=1.0), noise_variance=0.1)
+    gp = jaxgp.GP(jaxgp.kernels.Matern52(lengthscale, variance=1.0), 0.1, dtype=dtype)
     gp, X, y, X_new = jax.device_put((gp, X, y, synthetic(TEST_POINTS, 8, dtype, 1)[0]), device)
     names = iter(FLOPS)
     yield next(names), jax.value_and_grad(jaxgp.log_marginal_likelihood), (gp, X, y), lambda r: r

@@ -36,7 +36,7 @@ def jaxgp(X: Any, y: Any, lengthscale: Any) -> Call:
     import jaxgp
 
     def model() -> jaxgp.GP:
-        return jaxgp.GP(jaxgp.kernels.Matern52(lengthscale, VARIANCE), NOISE)
+        return jaxgp.GP(jaxgp.kernels.Matern52(lengthscale, VARIANCE), NOISE, dtype=X.dtype)
 
     return compiled(jaxgp.log_marginal_likelihood, model, X, y, lambda g: g.kernel.lengthscale)
 

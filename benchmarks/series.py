@@ -94,14 +94,8 @@ def real(options: argparse.Namespace) -> None:
 
     table = read("kepler_kic1430163.csv")
     date, _, error, flux = table[(table[:, 1] == 0) & np.isfinite(table).all(axis=1)].T
-    for x64 in (True, False):
-        with jax.enable_x64(x64):
-            gp = jaxgp.GP(k.Matern32(), mean=jaxgp.fixed(0), solver=SOLVER)
-            print(
-                "Kepler, x64",
-                x64,
-                jaxgp.optimize_hyperparams(gp, date, flux - flux.mean(), y_var=error**2),
-            )
+    gp = jaxgp.GP(k.Matern32(), mean=jaxgp.fixed(0), solver=SOLVER)
+    print("Kepler", jaxgp.optimize_hyperparams(gp, date, flux - flux.mean(), y_var=error**2))
 
     table, day = read("vic_elec.csv.gz"), 86_400
     waves = (

@@ -11,8 +11,6 @@ from PIL import Image
 import jaxgp
 from jaxgp import kernels
 
-jax.config.update("jax_enable_x64", True)
-
 GALLERY = {
     "RBF": kernels.RBF(),
     "Matern52": kernels.Matern52(),

@@ -6,8 +6,6 @@ import numpy as np
 import jaxgp
 from jaxgp import acquisition, kernels
 
-jax.config.update("jax_enable_x64", True)
-
 
 def branin(X):
     a, b = X.T

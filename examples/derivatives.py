@@ -7,8 +7,6 @@ import numpy as np
 import jaxgp
 from jaxgp import kernels
 
-jax.config.update("jax_enable_x64", True)
-
 
 @jax.vmap
 @jax.value_and_grad

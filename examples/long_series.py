@@ -1,4 +1,4 @@
-"""An exact GP on 50,000 unevenly spaced, unsorted Unix times, in float32."""
+"""An exact GP on 50,000 unevenly spaced, unsorted Unix times."""
 
 import numpy as np
 

@@ -3,15 +3,12 @@
 The data (Keeling and Whorf, public domain) comes with statsmodels. Weeks with no reading are NaN.
 """
 
-import jax
 import numpy as np
 from matplotlib.figure import Figure
 from statsmodels.datasets import co2
 
 import jaxgp
 from jaxgp import kernels
-
-jax.config.update("jax_enable_x64", True)
 
 record = co2.load_pandas().data["co2"]
 years = (record.index.year + (record.index.day_of_year - 1) / 365.25).to_numpy()

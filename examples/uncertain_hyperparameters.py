@@ -10,7 +10,6 @@ from numpyro.distributions import LogNormal
 import jaxgp
 from jaxgp import fixed, kernels, param
 
-jax.config.update("jax_enable_x64", True)
 rng, key = np.random.default_rng(0), jax.random.key(0)
 X = rng.uniform(0, 20, 60)
 y = np.sin(X) + 0.2 * rng.normal(size=60)

@@ -21,6 +21,7 @@ from jaxtyping import ArrayLike, Float
 
 from jaxgp import rounding
 from jaxgp.arrays import as_real, is_traced
+from jaxgp.data import locate
 from jaxgp.inference.posterior import Posterior
 from jaxgp.precision import FLOAT32, Program, default_dtype, on_device, program, result_dtype
 
@@ -37,8 +38,8 @@ def _sign(posterior: Posterior, minimize: bool) -> float:
 
 def _score(formula: Program, posterior: Posterior, sign: float, setting: Any, X: Any) -> Array:
     """A score's formula in the posterior's dtype, since a gain may be far smaller than the mean."""
-    dtype = posterior.prior.compute_dtype
-    return formula(dtype, posterior, sign, setting, posterior.locate(X), given=(X,))
+    points = locate(X, posterior.data, posterior.columns)
+    return formula(points.dtype, posterior, sign, setting, points, given=(X,))
 
 
 def _moments(posterior: Posterior, sign: float, X: Any) -> tuple[Array, Array]:

@@ -85,6 +85,7 @@ def test_misuse_is_named(call, message):
         call()
 
 
-def test_a_box_that_float32_cannot_resolve_is_refused():
-    with jax.enable_x64(False), pytest.raises(ValueError, match="jax_enable_x64"):
+@pytest.mark.parametrize("mode", ["float32"])
+def test_a_box_that_float32_cannot_resolve_is_refused(dtype):
+    with pytest.raises(ValueError, match="cannot resolve the box"):
         acquisition.maximize(lambda X: X[:, 0], 2_460_000, 2_460_001, KEY)

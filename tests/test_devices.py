@@ -91,10 +91,9 @@ SOLVERS = ["Dense", "StateSpace", "Inducing", "WeightSpace", "Iterative"]
         ("Derivatives", "gradient"),
     ],
 )
-def test_float32_programs_are_exact_and_stay_on_the_device(name, operation):
-    with jax.enable_x64(False):
-        texts = lowered(operation, name, 3500)
-    for text in texts:
+@pytest.mark.parametrize("mode", ["float32"])
+def test_float32_programs_are_exact_and_stay_on_the_device(name, operation, dtype):
+    for text in lowered(operation, name, 3500):
         products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
         assert products or name == "StateSpace"
         assert [line for line in products if "HIGHEST, HIGHEST" not in line] == []
@@ -103,7 +102,8 @@ def test_float32_programs_are_exact_and_stay_on_the_device(name, operation):
 
 
 @pytest.mark.parametrize("name", ["Dense", "StateSpace", "Inducing", "Iterative"])
-def test_float32_data_stays_float32_when_x64_is_on(name):
+def test_a_float32_model_stays_float32_when_x64_is_on(name, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     for text in lowered("gradient", name, 3500):
         assert not re.search(r"\d\dx(\d+x)*f64", text)
 
@@ -115,15 +115,15 @@ def test_float32_data_stays_float32_when_x64_is_on(name):
         *itertools.product(["Dense"], ["proposal", "fit"]),
     ],
 )
-def test_programs_do_not_grow_with_n(name, operation, monkeypatch):
+@pytest.mark.parametrize("mode", ["x64 off"])
+def test_programs_do_not_grow_with_n(name, operation, mode, monkeypatch):
     monkeypatch.setattr(solvers.base, "_memory", lambda: np.inf)
     # Narrow rows are not cut into chunks until there are very many.
     least = 300_000 if name in ("Inducing", "WeightSpace") else 30_000
-    with jax.enable_x64(False):
-        sizes = [
-            [text.count("\n") for text in lowered(operation, name, n)]
-            for n in (least + 1, 10 * least + 1)
-        ]
+    sizes = [
+        [text.count("\n") for text in lowered(operation, name, n)]
+        for n in (least + 1, 10 * least + 1)
+    ]
     assert np.all(np.array(sizes[1]) < 1.1 * np.array(sizes[0]))
 
 
@@ -139,8 +139,11 @@ device = jax.devices("cpu")[1]
 X, y = jax.device_put((np.arange(9.0), np.sin(np.arange(9.0))), device)
 gp = jaxgp.GP(jaxgp.kernels.RBF())
 fit = jaxgp.optimize_hyperparams(gp, X, y)
-results = fit.gp, fit.posterior.predict([1.0]), jaxgp.log_marginal_likelihood(gp, X, y)
-results += gp.kernel.gram(X), gp.sample(jax.random.key(0), X), jaxgp.initialize(gp, X, y)
+results = fit.posterior.state, fit.posterior.predict(jax.numpy.ones(1))
+results += (jaxgp.log_marginal_likelihood(gp, X, y),)
+results += gp.kernel.gram(X), gp.sample(jax.random.key(0), X)
+with jax.enable_x64(True):  # With it off, a model holds NumPy values.
+    results += fit.gp, jaxgp.initialize(gp, X, y)
 assert all(leaf.devices() == {device} for leaf in jax.tree.leaves(results))
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300)

@@ -1,4 +1,6 @@
-"""Awkward inputs with default options, in float32 (with x64 off) and in float64."""
+"""Awkward inputs with default options, in float32, and in float64 with x64 on and off."""
+
+import contextlib
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +14,23 @@ from hypothesis import strategies as st
 
 import jaxgp
 from jaxgp import kernels as k
+from jaxgp.modules import evolve
 
 GRID = 0.01 * np.arange(60)
 WAVE = np.sin(12 * GRID) + 0.1 * np.random.default_rng(0).normal(size=60)
 BETWEEN = GRID[::7] + 0.004
+
+
+@pytest.fixture(params=["float32", "x64 on", "x64 off"])
+def mode(request):
+    return request.param
+
+
+def refused_in_float32(dtype, is_far=True):
+    """Data far from 0 for its detail needs float64."""
+    if dtype == np.float32 and is_far:
+        return pytest.raises(ValueError, match="float32 cannot.*dtype=np.float64")
+    return contextlib.nullcontext()
 
 
 def fit(X, y, **options):
@@ -29,7 +44,10 @@ def same_fit(dtype):
 
 @pytest.mark.parametrize(("shift", "scale"), [(2_460_000, 1), (1.7e9, 3600), (3e5, 10), (0, 1e-9)])
 def test_shifted_and_scaled_inputs(shift, scale, dtype):
-    plain, moved = fit(GRID, WAVE), fit(shift + scale * GRID, WAVE)
+    with refused_in_float32(dtype, shift > 0) as refusal:
+        plain, moved = fit(GRID, WAVE), fit(shift + scale * GRID, WAVE)
+    if refusal:
+        return
     assert moved.converged
     expected = plain.posterior.predict(BETWEEN)
     assert_close(moved.posterior.predict(shift + scale * BETWEEN), expected, same_fit(dtype))
@@ -39,8 +57,10 @@ def test_shifted_and_scaled_inputs(shift, scale, dtype):
 
 def test_linear_parts_on_unix_times(dtype):
     gp, y = jaxgp.GP(k.RBF() + k.Linear(), mean=jaxgp.means.Linear()), WAVE + 9 * GRID
-    plain, moved = (jaxgp.optimize_hyperparams(gp, X, y) for X in (GRID, 1.7e9 + 3600 * GRID))
-    assert_close(moved.posterior.mean(1.7e9 + 3600 * BETWEEN), plain.posterior.mean(BETWEEN), 1e-3)
+    with refused_in_float32(dtype):
+        moved, plain = (jaxgp.optimize_hyperparams(gp, X, y) for X in (1.7e9 + 3600 * GRID, GRID))
+        found = moved.posterior.mean(1.7e9 + 3600 * BETWEEN)
+        assert_close(found, plain.posterior.mean(BETWEEN), 1e-3)
 
 
 def test_columns_of_very_different_scales(dtype):
@@ -55,7 +75,7 @@ def test_columns_of_very_different_scales(dtype):
 def test_shifted_and_scaled_outputs(shift, scale, dtype):
     y, y_var = shift + scale * WAVE, np.full(60, 1e-3)
     if dtype == np.float32 and shift == 1e6:
-        with pytest.raises(ValueError, match="jax_enable_x64"):
+        with refused_in_float32(dtype):
             fit(GRID, y)
         return
     mean, variance = fit(GRID, y, y_var=scale**2 * y_var).posterior.predict(BETWEEN)
@@ -107,7 +127,7 @@ def test_integers_booleans_lists_and_frames(hold, dtype):
     X, y = np.array([[0, 1], [2, 5], [3, 1], [7, 2]]), np.array([[True], [False], [True], [True]])
     expected = jaxgp.posterior(jaxgp.GP(k.RBF(2.0, 1.0), 1.0), X / 1, y[:, 0] / 1).predict(X / 1)
     found = jaxgp.posterior(jaxgp.GP(k.RBF(2, True), 1), hold(X), hold(y)).predict(hold(X))
-    assert found.mean.dtype == dtype
+    assert found.mean.dtype == (jnp.ones(()).dtype if hold is jnp.asarray else dtype)
     assert_close(found, expected, 1e-7)
 
 
@@ -124,7 +144,8 @@ def test_frames_are_matched_by_column_name(library):
         posterior.mean(library.DataFrame({"a": X[:, 0], "c": X[:, 1]}))
 
 
-def test_dates_are_days(dtype):
+@pytest.mark.parametrize("mode", ["x64 on", "x64 off"])
+def test_dates_are_days(mode):
     hours, gp = (
         pd.date_range("2024-03-01", periods=9, freq="h", tz="UTC"),
         jaxgp.GP(k.RBF(0.1), 0.1),
@@ -137,15 +158,6 @@ def test_dates_are_days(dtype):
         hours - hours[0],
     ):
         assert_close(jaxgp.log_marginal_likelihood(gp, times, WAVE[:9]), expected, 1e-5)
-
-
-def test_the_dtype_follows_the_data():
-    X, y = (a.astype(np.float32) for a in problem(8))
-    assert (
-        jaxgp.posterior(jaxgp.GP(k.RBF()), X, y).predict(X.astype(float)).variance.dtype
-        == np.float32
-    )
-    assert jaxgp.log_marginal_likelihood(jaxgp.GP(k.RBF()), X, y.astype(float)).dtype == np.float64
 
 
 def test_jitter_is_added_only_where_needed_and_reported(dtype):
@@ -197,11 +209,9 @@ def test_an_exact_line(dtype):
     assert_close(result.posterior.mean(X[1:] - 0.02), 2 * (X[1:] - 0.02), 2e-3)
     assert np.isfinite(result.history).all()
     onward = jaxgp.optimize_hyperparams(result.gp, X, 2 * X)
-    with jax.enable_x64(True):  # float32's own evidence is off by a nat or more at this noise.
-        first, then = (
-            float(jaxgp.log_marginal_likelihood(f.gp, X, 2 * X)) for f in (result, onward)
-        )
-    assert not result.converged or then < first + 1
+    wide = (evolve(f.gp, dtype=np.dtype(np.float64)) for f in (result, onward))
+    first, then = (float(jaxgp.log_marginal_likelihood(gp, X, 2 * X)) for gp in wide)
+    assert result.converged and then < first + 1
 
 
 @pytest.mark.parametrize("start", [(1e-3, 1, 1), (1e3, 1, 1), (1, 1e3, 1), (1, 1e-3, 1e3)])
@@ -271,8 +281,8 @@ def test_what_float32_cannot_hold_is_refused():
             (own, 2_460_000 + GRID, WAVE),
             (k.RBF(), GRID, 1e20 * WAVE),
         ):
-            with pytest.raises(ValueError, match="jax_enable_x64"):
-                jaxgp.optimize_hyperparams(jaxgp.GP(kernel), X, y)
+            with refused_in_float32(np.float32):
+                jaxgp.optimize_hyperparams(jaxgp.GP(kernel, dtype=np.float32), X, y)
 
 
 def test_an_indefinite_kernel_is_an_error_bare_and_nan_traced(dtype):

@@ -151,7 +151,8 @@ def test_close_points_far_from_the_centre_keep_their_distances(d, dtype, rng):
     assert_close(slope, np.sum(np.exp(-squared / 2) * squared / 0.7), 1e-5)
 
 
-def test_gram_of_julian_dates(dtype):
+@pytest.mark.parametrize("mode", ["x64 on", "x64 off"])
+def test_gram_of_julian_dates(mode):
     days = 0.01 * np.arange(100)
     assert_close(k.RBF(0.1).gram(2_460_000 + days), sk.RBF(0.1)(days[:, None]), 1e-5)
 

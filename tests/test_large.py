@@ -69,14 +69,14 @@ def test_chosen_points_are_lapacks_pivots_in_any_row_order():
         assert_close(jaxgp.initialize(gp, X[rows], y[rows]).solver.points, X[pivots], 0)
 
 
-def test_inducing_in_float32_on_julian_dates():
-    (X, y), dates = problem(3000, 1), 2_460_000 + np.linspace(-4, 4, 200)
+def test_inducing_in_float32_is_float64s_on_julian_dates():
+    (X, y), days = problem(3000, 1), np.linspace(-4, 4, 200)
     found = []
-    for x64 in (False, True):
-        with jax.enable_x64(x64):
-            gp = jaxgp.GP(k.RBF(0.5), 0.05, solver=solvers.Inducing(dates))
-            posterior = jaxgp.posterior(gp, 2_460_000 + X, y)
-            found.append(jax.device_get(posterior.predict(dates[50:150])))
+    for dtype, epoch in ((np.float32, 0), (None, 2_460_000)):
+        with jax.enable_x64(False):
+            gp = jaxgp.GP(k.RBF(0.5), 0.05, solver=solvers.Inducing(epoch + days), dtype=dtype)
+            posterior = jax.jit(lambda gp, X=epoch + X: jaxgp.posterior(gp, X, y))(gp)
+            found.append(jax.device_get(posterior.predict(epoch + days[50:150])))
             found.append(float(posterior.log_marginal_likelihood))
     assert np.max(np.abs(found[0].mean - found[2].mean) / found[2].variance ** 0.5) < 0.05
     np.testing.assert_allclose(found[0].variance, found[2].variance, rtol=0.05)
@@ -159,8 +159,8 @@ def test_iterative_meets_its_tolerances_with_a_weak_preconditioner(dtype):
     (X, y), Z = problem(700), problem(40, seed=1)[0]
     ours = jaxgp.posterior(evolve(model(), solver=solvers.Iterative(rank=16)), X, y)
     mean, variance = ours.predict(Z)
-    with jax.enable_x64(True):
-        expected = jax.device_get(jaxgp.posterior(model(), X, y).predict(Z))
+    wide = evolve(model(), dtype=np.dtype(np.float64))
+    expected = jax.device_get(jaxgp.posterior(wide, X, y).predict(Z))
     assert ours.diagnostics["converged"]
     assert 10 < ours.diagnostics["iterations"] < 100
     assert_close(mean, expected.mean, 1e-3 if dtype == np.float32 else 1e-4)

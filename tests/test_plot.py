@@ -28,6 +28,11 @@ def no_windows():
     plt.close("all")
 
 
+@pytest.fixture(params=["x64 on", "x64 off"])
+def mode(request):
+    return request.param
+
+
 def series():
     """One column with offsets, known variances, masked rows and spare rows."""
     gp = jaxgp.GP(k.Matern52(0.8) + k.Constant(), 0.02, 3000)
@@ -48,7 +53,7 @@ def assert_ribbon(axes, prediction, coverage):
     assert_close(edges, np.stack([mean - half, mean + half], axis=1), 1e-12)
 
 
-def test_band_is_in_the_callers_units(dtype):
+def test_band_is_in_the_callers_units(mode):
     posterior, given = series(), Figure().subplots()
     assert plot.band(posterior, ax=given) is given
     curve, *draws, points = given.lines
@@ -105,7 +110,7 @@ def test_trace_shows_the_history():
     assert axes.get_title() == fit.status
 
 
-def test_calibration_counts_the_observed_rows(dtype):
+def test_calibration_counts_the_observed_rows(mode):
     posterior = series()
     nominal, share = plot.calibration(posterior).lines[0].get_data()
     mean, variance = (np.asarray(values, float)[SEEN] for values in posterior.loo())

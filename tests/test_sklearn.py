@@ -151,6 +151,6 @@ def test_the_classifier_needs_no_scaler_and_survives_joblib(tmp_path):
     assert_close(raw, scaled.predict_proba(NEW), 1e-4)
 
 
-def test_its_posterior_is_refused_while_x64_is_off():
-    with jax.enable_x64(False), pytest.raises(ValueError, match="enable_x64"):
-        untuned().fit(X, Y).posterior_.predict(NEW)
+def test_its_posterior_works_while_x64_is_off():
+    regressor = untuned().fit(X, Y)
+    assert_close(regressor.posterior_.mean(NEW), regressor.predict(NEW), 1e-14)

@@ -87,12 +87,14 @@ def fields(structure, *names):
         ),
     ],
 )
-def test_a_model_keeps_its_structure_values_marks_and_dtype(gp, again, dtype):
+@pytest.mark.parametrize("mode", ["x64 on", "x64 off"])
+def test_a_model_keeps_its_structure_values_marks_and_dtype(gp, again, mode):
     assert_same(again(gp()), gp())
     assert_same(pickle.loads(pickle.dumps(gp())), gp())
 
 
-def test_a_posterior_keeps_its_data_names_and_capacity(again, dtype):
+@pytest.mark.parametrize("mode", ["x64 on", "x64 off"])
+def test_a_posterior_keeps_its_data_names_and_capacity(again, mode):
     mask, gp = np.arange(12) != 3, jaxgp.GP(k.RBF(), 0.1, 3000)
     y = np.where(mask, 3000 + Y, np.nan)
     posterior = jaxgp.posterior(gp, FRAME, y, y_var=0.01, mask=mask, capacity=16)
@@ -377,8 +379,9 @@ def test_version_1_files_open_whole_and_survive_a_new_save(name, saved_in, again
     for moment in ("mean", "variance"):
         rounding = np.finfo(saved_in).eps
         np.testing.assert_allclose(found.pop(moment), expected.pop(moment), rounding, tolerance)
-    # Iterative's evidence is an estimate, from probes that depend on the dtype.
-    slack = 0.5 if (name, saved_in) == ("iterative", "float32") else 24 * tolerance
+    # Iterative's probes depend on the dtype, and so does what Inducing adds to its points.
+    by_dtype = {"iterative": 0.5, "inducing_fit": 0.05} if saved_in == "float32" else {}
+    slack = by_dtype.get(name, 24 * tolerance)
     assert found.pop("evidence") == pytest.approx(expected.pop("evidence"), abs=slack)
     if (name, saved_in) == ("inducing_count", "float32"):
         expected["tunable"].append("solver.points")

@@ -9,6 +9,8 @@ from helpers import assert_close, matern52, model, plain_covariance, problem
 
 import jaxgp
 from jaxgp import kernels as k
+from jaxgp.linalg import gaussian
+from jaxgp.linalg.matrices import Explicit
 from jaxgp.linalg.strips import Strips
 
 
@@ -51,10 +53,9 @@ def test_predictions_and_their_derivatives_match_plain_autodiff(m):
 
 @pytest.mark.parametrize("noise", [1e-1, 1e-2, 1e-4, 1e-13])
 def test_inverses_are_used_only_where_they_are_as_accurate_as_solves(noise, dtype):
-    (X, y), Z = problem(600), problem(50, seed=1)[0]
-    factor = jaxgp.posterior(
-        jaxgp.GP(k.RBF(), noise), X.astype(dtype), y.astype(dtype)
-    ).state.cholesky
+    X, Z = problem(600)[0], problem(50, seed=1)[0]
+    K = k.RBF().gram(X.astype(dtype))
+    factor, _ = jax.jit(gaussian.strips)(Explicit(K, jnp.diagonal(K) + noise, K[0, 0]))
     B = np.asarray(k.RBF().gram(Z, X), dtype)
     (first, second), border = factor.corners, factor.borders[1]
     L = np.block([[first.T, 0 * border.T], [border, second.T]]).astype(np.longdouble)

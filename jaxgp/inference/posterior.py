@@ -94,8 +94,7 @@ class Posterior(Conditioned):
             given = (self.exemplar,)
         return program(dtype, self, *args, given=given)
 
-    def locate(self, X: ArrayLike | None) -> Array:
-        """Test points as a checked `(m, d)` array, in the dtype of the computation."""
+    def _locate(self, X: ArrayLike | None) -> Array:
         if self.data.X.ndim > 2:
             raise ValueError("This is a batch of posteriors. Call it under jax.vmap.")
         return self._in_use(self.data.X) if X is None else locate(X, self.data, self.columns)
@@ -142,7 +141,7 @@ class Posterior(Conditioned):
     @pytree_method
     def mean(self, X: ArrayLike | None = None) -> Float[Array, " m"]:
         """The posterior mean alone, in O(n) a point. Without X, at the training points."""
-        return self._run(programs.mean, self.locate(X), given=(X,))
+        return self._run(programs.mean, self._locate(X), given=(X,))
 
     @pytree_method
     def predict(
@@ -164,7 +163,7 @@ class Posterior(Conditioned):
         if include_noise and not self.prior.is_gaussian:
             raise ValueError("include_noise is for Gaussian noise. Use predict_observation.")
         flags = bool(full_cov), bool(include_noise)
-        return self._checked(self._run(programs.predict, self.locate(X), *flags, given=(X,)))
+        return self._checked(self._run(programs.predict, self._locate(X), *flags, given=(X,)))
 
     @pytree_method
     def predict_observation(
@@ -174,7 +173,7 @@ class Posterior(Conditioned):
 
         Counts are at the `exposure` given, or else the likelihood's if it is one number, or else 1.
         """
-        points = self.locate(X)
+        points = self._locate(X)
         exposure = self._exposure(exposure, len(points), required=False)
         return self._checked(self._run(programs.observation, points, exposure, given=(X,)))
 
@@ -201,7 +200,7 @@ class Posterior(Conditioned):
         [[0.25]]
         """
         require_smooth(self.prior.kernel)
-        result = self._run(programs.gradient, self.locate(X), given=(X,))
+        result = self._run(programs.gradient, self._locate(X), given=(X,))
         if not self.prior.solver.iterates and has_failed(result.variance):
             raise too_rough(self.prior.kernel)
         return self._checked(result)
@@ -213,7 +212,7 @@ class Posterior(Conditioned):
     @pytree_method
     def sample(self, key: Array, X: ArrayLike | None = None, num: int = 1) -> Float[Array, "num m"]:
         """Joint draws of the latent function, in O(m³) with the default solver."""
-        draws = self._run(programs.sample, key, self.locate(X), count(num), given=(X,))
+        draws = self._run(programs.sample, key, self._locate(X), count(num), given=(X,))
         return self._checked(draws)
 
     def sample_paths(self, key: Array, num: int = 1) -> "Paths":
@@ -232,7 +231,7 @@ class Posterior(Conditioned):
         the prediction. The variances do not, since the terms are correlated given the data.
         """
         names = [f"{i}: {type(term).__name__}" for i, term in enumerate(terms(self.prior.kernel))]
-        parts = map(self._checked, self._run(programs.components, self.locate(X), given=(X,)))
+        parts = map(self._checked, self._run(programs.components, self._locate(X), given=(X,)))
         return dict(zip([*names, "mean"], parts, strict=True))
 
     def loo(self) -> Prediction:
@@ -286,7 +285,7 @@ class Paths(Module):
     num: int = eqx.field(static=True)
 
     def __call__(self, X: ArrayLike) -> Float[Array, "num m"]:
-        points = self.posterior.locate(X)
+        points = self.posterior._locate(X)
         arguments = self.updates, self.key, points, self.num
         values = self.posterior._run(programs.paths, *arguments, given=(X,))
         return self.posterior._checked(values)

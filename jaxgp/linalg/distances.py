@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgp.linalg.primitives import inner, lengths, spread
+from jaxgp.linalg.primitives import all_in_batch, inner, lengths, spread
 
 
 def _direct(X: Array, Z: Array, rate: Array, unroll: int = 1) -> Array:
@@ -57,7 +57,7 @@ def _distances_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     X, Z, rate = primals
     reach = jnp.max(jnp.sum(((Z - Z[0]) * rate) ** 2, axis=1))
     # The product cancels if Z spans many lengthscales; then half the digits would be lost.
-    compact = reach < jnp.finfo(X.dtype).eps ** -0.5
+    compact = all_in_batch(reach < jnp.finfo(X.dtype).eps ** -0.5)
     change = lax.cond(
         compact,
         lambda: eqx.filter_jvp(_expanded, primals, tangents)[1],

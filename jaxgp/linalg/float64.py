@@ -16,6 +16,8 @@ from jax.interpreters import ad, batching, mlir
 
 _call = core.Primitive("in_float64")
 _call.multiple_results = True
+# JAX must not expand what is inside before `_lower` does, with x64 on.
+_call.is_high = lambda *_, **__: False  # type: ignore[method-assign]
 # Transformations outside `jit` reach the rules on every call, so what those derive is kept.
 _cached = functools.lru_cache(maxsize=256)
 

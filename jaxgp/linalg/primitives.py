@@ -47,6 +47,18 @@ def paired(A: Array, B: Array, axes: int) -> Array:
     return (whole + whole.T) / 2
 
 
+@custom_vmap
+def all_in_batch(condition: Array) -> Array:
+    """A condition that under `vmap` is true only if it is for the whole batch.
+
+    A `cond` on it stays a `cond`. Otherwise both branches run, and tangents cannot be transposed.
+    """
+    return condition
+
+
+all_in_batch.def_vmap(lambda size, batched, condition: (all_in_batch(condition.all(0)), False))
+
+
 def batch_safely(routine: Callable[..., Any]) -> Callable[..., Any]:
     """Makes `vmap` loop over a LAPACK-style routine wherever its batched form is slow or hangs.
 

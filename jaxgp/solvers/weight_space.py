@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from jaxgp.kernels.base import terms
 from jaxgp.linalg.gram import whitener
-from jaxgp.linalg.primitives import matmul, whiten
+from jaxgp.linalg.primitives import all_in_batch, matmul, whiten
 from jaxgp.linalg.streaming import map_rows
 from jaxgp.modules import evolve
 from jaxgp.solvers import paths
@@ -96,14 +96,18 @@ class WeightSpace(Solver):
         factor, weights, quadratic = regression.solved()
         eps = jnp.finfo(quadratic.dtype).eps
         weights, quadratic = lax.cond(
-            eps * regression.squares > 1e-5,
-            lambda: _refined(problem, basis, factor, weights),
+            all_in_batch(eps * regression.squares < 1e-5),
             lambda: (weights, quadratic),
+            lambda: _refined(problem, basis, factor, weights),
         )
         # The weights' own rounding must be small beside their error bars too.
         holds = is_resolved(regression.G, factor) & (eps**2 * regression.squares <= 0.1)
         evidence = regression.evidence(factor, quadratic) * jnp.where(holds, 1, jnp.nan)
         return WeightSpaceState(evidence, regression.jitter, weights.T, basis, None, factor)
+
+    def least_noise(self, rows: Array) -> Array:
+        """Enough for `is_resolved`, however alike the features are."""
+        return 2 * super().least_noise(rows)
 
     def failure(self) -> str:
         return (

@@ -49,7 +49,7 @@ class Fit(Module):
     steps: Array
     trace: Array
     at_bounds: dict[str, Array]
-    at_precision_limit: Array
+    at_precision_limit: Array | bool = False
 
     @property
     def gp(self) -> GP:

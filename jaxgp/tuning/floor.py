@@ -49,19 +49,27 @@ def _floor(gp: GP, data: Data) -> Array:
 def floored(gp: GP, data: Data, *, fixed_too: bool) -> GP:
     """The model with its noise on or above the floor.
 
-    A tuned noise is added to the floor, which keeps the objective smooth. A fixed one is raised
-    only with `fixed_too`, which is for the search and not for its result.
+    The objective stays smooth, since a tuned noise is added to the floor. A fixed one is raised,
+    in quadrature, only with `fixed_too`, which is for the search and not for its result.
     """
     if (found := _noise(gp)) is None or (found[1].fixed and not fixed_too):
         return gp
     (value, mark), floor = found, _floor(gp, data)
-    raised: Any = jnp.maximum(value, floor) if mark.fixed else value + floor
+    raised: Any = jnp.hypot(value, floor) if mark.fixed else value + floor
     if mark.bounds is not None:
         upper = np.asarray(mark.bounds[1], value.dtype)
         raised = jnp.where(raised > upper, upper, raised)
     if isinstance(gp.noise_variance, Interpolated):
         raised = evolve(gp.noise_variance, variance=raised)
     return evolve(gp, noise_variance=raised)
+
+
+def least_real_gain(gp: GP, data: Data) -> Array | float:
+    """The nats that rounding can promise falsely: one on the floor. `gp` is not yet `floored`."""
+    if (found := _noise(gp)) is None:
+        return 0.0
+    floor = _floor(gp, data)
+    return jnp.where(floor > 0, floor / (floor + found[0]), 0).max()
 
 
 def on_floor(gp: GP, data: Data) -> dict[str, Array]:

@@ -183,7 +183,7 @@ def optimize_hyperparams(
     if all(slot.mark.fixed for slot in slots(gp)):
         result = condition(gp, data, used, None, columns, (X, y))
         require_success(gp, result.state.evidence)
-        return Fit(result, jnp.int32(CONVERGED), jnp.int32(0), jnp.zeros(0), {}, jnp.array(False))
+        return Fit(result, jnp.int32(CONVERGED), jnp.int32(0), jnp.zeros(0), {})
 
     key = jax.random.key(0) if restarts and key is None else key
     if is_bare():

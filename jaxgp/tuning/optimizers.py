@@ -92,7 +92,8 @@ def quasi_newton(
     `update` takes the loss as `value` and, if `curved`, a positive semi-definite stand-in for its
     Hessian as `curvature`; recent secant pairs correct that. Without one, `strides` gives
     the scale of each coordinate at a point. A step that does not lower the loss is taken back.
-    It has converged when the next step promises less than `tolerance`.
+    It has converged when the next step promises less than `tolerance`, or no step helps and it
+    promises less than `update`'s `resolution`.
     """
     largest = 2.0
 
@@ -109,6 +110,7 @@ def quasi_newton(
         *,
         value: Array,
         curvature: Any = None,
+        resolution: Any = 0.0,
         **_: Any,
     ) -> tuple[Array, Search]:
         old: _Model = state.memory
@@ -161,7 +163,7 @@ def quasi_newton(
         # Steps too short to change the loss show how much of it is rounding error.
         stuck = ~better & (old.promised < tolerance) & (radius < 1e-2)
         rounding = jnp.abs(seen) + eps * jnp.abs(loss)
-        drowned = finite & (outlook < jnp.maximum(10 * rounding, 1e-2))
+        drowned = finite & (outlook < jnp.maximum(10 * rounding, 1e-2 + resolution))
         status = jnp.select(
             [jnp.isinf(loss), settled | stuck & drowned, stuck],
             [NON_FINITE, CONVERGED, STALLED],

@@ -15,7 +15,7 @@ from jaxgp.inference.evidence import pose
 from jaxgp.kernels.base import walk
 from jaxgp.model import GP, squeezed
 from jaxgp.transforms import log_prior
-from jaxgp.tuning.floor import floored
+from jaxgp.tuning.floor import floored, least_real_gain
 from jaxgp.tuning.optimizers import RUNNING, Search, guarded, quasi_newton
 from jaxgp.tuning.space import Space
 
@@ -143,6 +143,7 @@ class Course(eqx.Module):
             value=value,
             curvature=curvature,
             value_fn=self.loss,
+            resolution=least_real_gain(self.space.decode(runner.point), self.data),
         )
         point = jnp.clip(runner.point + updates, self.space.lower, self.space.upper)
         assert isinstance(search, Search)

@@ -28,8 +28,9 @@ def _range(mark: Mark, dtype: np.dtype) -> tuple[float, float]:
     if not mark.positive:
         return -np.inf, np.inf
     # Typical noise is a tenth of y's variance, and y's own rounding is about eps² of that.
-    noise = (2 * np.log10(np.finfo(dtype).eps) + 6, 3)
-    low, high = _RANGES.get(mark.role, noise)
+    least = 2 * np.log10(np.finfo(dtype).eps) + 6
+    low, high = _RANGES.get(mark.role, (least, 3))
+    low = min(low, least) if mark.role == "variance" else low
     return low * np.log(10), high * np.log(10)
 
 
