@@ -6,7 +6,7 @@ PIN ?=
 PYTEST ?= -n 2 --dist loadfile
 
 # The numerical core: the algebra, and the precision that it runs in.
-CORE = evidence kernels posterior precision solvers strips
+CORE = conditioning evidence kernels posterior precision solvers strips
 
 .PHONY: demo test test-core lint package
 
@@ -17,7 +17,7 @@ test: $(VENV)/installed-test
 	$(VENV)/bin/python -m pytest -q $(PYTEST)
 
 test-core: $(VENV)/installed-test
-	$(VENV)/bin/python -m pytest -q $(PYTEST) $(wildcard $(CORE:%=tests/test_%.py))
+	$(VENV)/bin/python -m pytest -q $(PYTEST) $(CORE:%=tests/test_%.py)
 
 lint: $(VENV)/installed-lint
 	$(VENV)/bin/ruff check .

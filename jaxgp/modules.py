@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxgp.linalg.literals import is_unrounded, unrounded
+from jaxgp.linalg.internals import is_unrounded, unrounded
 
 M = TypeVar("M")
 

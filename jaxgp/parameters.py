@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxgp.arrays import as_real, is_traced, require, require_finite
-from jaxgp.linalg.literals import unrounded
+from jaxgp.linalg.internals import unrounded
 from jaxgp.modules import Module, evolve
 from jaxgp.precision import FLOAT32, FLOAT64, default_dtype, is_float64, usual_dtype
 

@@ -120,24 +120,27 @@ class Program:
     """
 
     def __init__(self, function: Callable, static: tuple[int, ...] = ()):
-        def body(dtype: np.dtype, narrow: bool, *args: Any) -> Any:
-            cast = (arg if i in static else cast_floats(arg, dtype) for i, arg in enumerate(args))
-            results = function(*cast)
+        def body(dtype: np.dtype, narrow: bool, settings: tuple, *arrays: Any) -> Any:
+            args = list(cast_floats(arrays, dtype))
+            for position, setting in zip(static, settings, strict=True):
+                args.insert(position, setting)
+            results = function(*args)
             return cast_floats(results, FLOAT32) if narrow else results
 
         body.__name__ = body.__qualname__ = function.__name__
-        self._static = (0, 1, *(2 + i for i in static))
-        self._compiled = jax.jit(body, static_argnums=self._static)
+        self._static, self._compiled = static, jax.jit(body, static_argnums=(0, 1, 2))
 
     def __call__(self, dtype: np.dtype, *args: Any, given: tuple | None = None) -> Any:
         """The results: as `for_caller` has them if the caller's data is `given`, else as made."""
+        settings = tuple(args[i] for i in self._static)
+        arrays = [arg for i, arg in enumerate(args) if i not in self._static]
         if usual_dtype() == FLOAT64 or dtype == FLOAT32:
-            return self._compiled(dtype, False, *args)
+            return self._compiled(dtype, False, settings, *arrays)
         narrow = given is not None and not _wants_numpy(given)
         if not is_bare():
-            return in_float64(self._compiled, dtype, narrow, *args, static=self._static)
+            return in_float64(self._compiled, (dtype, narrow, settings), *arrays)
         with jax.enable_x64(True):
-            results = self._compiled(dtype, narrow, *args)
+            results = self._compiled(dtype, narrow, settings, *arrays)
         return results if given is None or narrow else _to_numpy(results)
 
 

@@ -4,6 +4,7 @@ import functools
 
 import extended_basis
 import extended_kalman
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from jaxgp import solvers
 
 pytestmark = [
     pytest.mark.usefixtures("mode"),
-    pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-18, reason="needs extended precision"),
+    pytest.mark.skipif(not extended_kalman.IS_EXTENDED, reason="needs extended precision"),
 ]
 
 NOISES = 10.0 ** -np.arange(1, 13)
@@ -77,14 +78,15 @@ def test_results_are_right_or_refused(name, n, dtype):
     truth, kernel, solver, _ = CASES[name]
     x, ys, answers = problem(truth, n)
     outputs, eps = 2 if name == "Kronecker" else 1, np.finfo(dtype).eps
+    with jax.enable_x64(True):
+        least = float(solver().least_noise(jnp.asarray(n * outputs, dtype)))
     for noise, y, (evidence, mean, variance) in zip(NOISES, ys, answers, strict=True):
         gp = jaxgp.GP(kernel(), noise, 0.0, solver=solver(), dtype=dtype)
+        is_within_reach = noise >= least
         try:
             posterior = jaxgp.posterior(gp, x, np.tile(y[:, None], outputs))
         except ValueError as refusal:
-            # What a fit may reach is never refused.
-            assert "noise" in str(refusal)
-            assert noise < max(20 * n * eps, 2 * eps**0.6 * (name == "Iterative"))
+            assert "noise" in str(refusal) and not is_within_reach, noise
             continue
         found_mean, found_variance = (
             np.reshape(a, (45, -1))[:, 0] for a in posterior.predict(POINTS)
@@ -96,8 +98,12 @@ def test_results_are_right_or_refused(name, n, dtype):
         if posterior.jitter > 0:  # The answer is for more noise than was given, and says so.
             assert noise < eps and errors.max() < 1 and ratios.min() > 1, noise
             continue
-        assert errors.max() < 0.5 + 0.25 * (name == "Iterative"), noise
-        allowed = 3 + (1e-6 + 50 * eps) / variance * (name == "Iterative")
+        assert errors.max() < (0.75 if name == "Iterative" else 0.5), noise
+        # Past what a fit may reach, error bars widen to cover the rounding.
+        allowed = 1.5 if is_within_reach else 25
+        allowed += {"Iterative": 1e-6 + 200 * eps, "Inducing": 16 * eps}.get(
+            name, 4 * eps
+        ) / variance
         assert ratios.min() > 0.8 and np.all(ratios < allowed), noise
         error = float(posterior.log_marginal_likelihood) / outputs - evidence
         assert abs(error) < np.sqrt(n / 2) / 4, noise

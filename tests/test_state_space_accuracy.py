@@ -41,7 +41,7 @@ each_level = pytest.mark.parametrize(
 
 def in_precision(precision, kernel, noise, *arrays):
     """A model and its arrays, such that the solver computes in that precision."""
-    gp = jaxgp.GP(kernel, noise, MEAN, solver=solvers.StateSpace())
+    gp = jaxgp.GP(kernel, noise, MEAN, solver=solvers.StateSpace(), dtype=precision)
     return gp, *(np.asarray(array, precision) for array in arrays)
 
 

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jaxgp.linalg.internals import cached
+
 _call = core.Primitive("in_float64")
 _call.multiple_results = True
 # JAX must not expand what is inside before `_lower` does, with x64 on.
 _call.is_high = lambda *_, **__: False  # type: ignore[method-assign]
-# Transformations outside `jit` reach the rules on every call, so what those derive is kept.
-_cached = functools.lru_cache(maxsize=256)
 
 
 class _Staged(NamedTuple):
@@ -36,21 +36,28 @@ class _Staged(NamedTuple):
 
 
 @jax.enable_x64(True)
-def _stage(function: Callable, *args: Any, static: Sequence[int] = ()) -> _Staged:
-    closed, shapes = jax.make_jaxpr(function, static, return_shape=True)(*args)
+def _stage(function: Callable, *args: Any) -> _Staged:
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
     return _Staged(closed.jaxpr, closed.consts, jax.tree.structure(shapes))
 
 
-def in_float64(function: Callable, *args: Any, static: Sequence[int] = ()) -> Any:
-    """`function(*args)`, traced, transformed and compiled with x64 on.
+# Transformations outside `jit` come here, and to each rule, on every call.
+@cached
+def _staged(function: Callable, static: tuple, structure: Any, types: tuple) -> _Staged:
+    return _stage(functools.partial(function, *static), *jax.tree.unflatten(structure, types))
+
+
+@jax.enable_x64(True)
+def in_float64(function: Callable, static: tuple, *args: Any) -> Any:
+    """`function(*static, *args)`, traced, transformed and compiled with x64 on.
 
     Args:
-        function: From pytrees of arrays to a pytree of arrays.
-        *args: Its arguments.
-        static: The positions of those that are not arrays.
+        function: It gives a pytree of arrays.
+        static: Its leading arguments, which are hashable.
+        *args: The rest, which are pytrees of arrays.
     """
-    dynamic = (arg for i, arg in enumerate(args) if i not in static)
-    return _stage(function, *args, static=static)(*dynamic)
+    leaves, structure = jax.tree.flatten(args)
+    return _staged(function, static, structure, tuple(map(jax.typeof, leaves)))(*leaves)
 
 
 def _inputs(jaxpr: core.Jaxpr) -> list:
@@ -83,7 +90,7 @@ def _affected(jaxpr: core.Jaxpr, transformed: list, held: list) -> tuple[list, l
     return _split([type(result) is tracer for result in results], results)
 
 
-@_cached
+@cached
 def _compiled(jaxpr: core.Jaxpr) -> Callable:
     return jax.jit(functools.partial(_evaluate, jaxpr))
 
@@ -98,7 +105,7 @@ def _lower(context: Any, *args: Any, jaxpr: core.Jaxpr) -> Any:
     return mlir.lower_fun(functools.partial(_evaluate, jaxpr))(context, *args)
 
 
-@_cached
+@cached
 def _batched(jaxpr: core.Jaxpr, axes: tuple, types: tuple) -> _Staged:
     def run(*args: Any) -> tuple[list, list]:
         mapped, held = _split([axis is not None for axis in axes], args)
@@ -120,7 +127,7 @@ def _batch(axis: Any, args: Sequence, axes: Sequence, *, jaxpr: core.Jaxpr) -> t
     return _merge(own, shared), [None if result is None else 0 for result in own]
 
 
-@_cached
+@cached
 def _linearized(jaxpr: core.Jaxpr, moving: tuple[bool, ...]) -> tuple[_Staged, _Staged]:
     """The function with its linear part as a further result, and the function that applies that."""
 
@@ -147,7 +154,7 @@ def _jvp(primals: Sequence, tangents: Sequence, *, jaxpr: core.Jaxpr) -> tuple[l
     return _merge(moved, still), _merge(apply(linear, _split(moving, tangents)[0]), zeros)
 
 
-@_cached
+@cached
 def _transposed(jaxpr: core.Jaxpr, linear: tuple[bool, ...], given: tuple[bool, ...]) -> _Staged:
     unknown, known = _split(linear, _inputs(jaxpr))
 

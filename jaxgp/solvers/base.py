@@ -20,7 +20,7 @@ from jaxgp.solvers.state import Moments, State
 
 # From a vector of hyperparameters to the problem that it describes.
 Pose = Callable[[Array], Problem]
-# At this `Symmetric.limit`, means are off by up to about a third of their error bars.
+# At this `Symmetric.limit`, the worst mean is off by about its exact standard deviation.
 MOST_ROUNDING = 0.25
 
 

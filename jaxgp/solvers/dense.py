@@ -18,9 +18,20 @@ from jaxgp.solvers.state import Dual, Moments, State, left_out
 
 
 class DenseState(Dual):
-    """The Cholesky factor of A = K + diag(noise), and the weights A⁻¹ residual."""
+    """The Cholesky factor of A = K + diag(noise), and the weights A⁻¹ residual.
+
+    Attributes:
+        blur: What the factor's rounding can add to a mean near the data, over its deviation.
+        least_pivot: The least Lᵢᵢ² / Aᵢᵢ, which bounds the share of the prior variance there.
+    """
 
     cholesky: Strips
+    blur: Array
+    least_pivot: Array
+
+    def rounding(self, problem: Problem, basis: Array, prior: Array, variance: Array) -> Array:
+        blurred = (2 * self.blur) ** 2 * jnp.minimum(variance, self.least_pivot * prior)
+        return jnp.maximum(super().rounding(problem, basis, prior, variance), blurred)
 
     def ready_for(self, points: int) -> "DenseState":
         return evolve(self, cholesky=self.cholesky.quickened(points))
@@ -54,7 +65,16 @@ def _solved(problem: Problem, factor: Strips, jitter: Array) -> DenseState:
     quadratic = jnp.sum(problem.residual * weights)
     log_det = jnp.stack([gaussian.log_determinant(U) for U in factor.corners]).sum()
     evidence = gaussian.normalise(quadratic, log_det, problem.residual, problem.mask)
-    return DenseState(evidence, jitter, weights, factor)
+    roots = jnp.concatenate([jnp.diagonal(U) for U in factor.corners])
+    pivots = problem.masked(
+        roots**2 / (problem.covariance().diagonal() + problem.jitters(jitter)), 1
+    )
+    misfit = jnp.sqrt(
+        lax.stop_gradient(jnp.abs(quadratic)) / problem.live.sum(dtype=roots.dtype).clip(1)
+    )
+    # Errors of 3 times this sum have been measured, at the edges of densely sampled data.
+    blur = 4 * jnp.finfo(roots.dtype).eps * jnp.sum(1 / pivots) * misfit
+    return DenseState(evidence, jitter, weights, factor, *lax.stop_gradient((blur, pivots.min())))
 
 
 class Dense(Solver):

@@ -11,7 +11,7 @@ from jaxgp.linalg.primitives import inner, matmul
 from jaxgp.linalg.streaming import map_rows
 from jaxgp.solvers.base import Solver, float32_limit
 from jaxgp.solvers.problem import Covariance, Problem
-from jaxgp.solvers.state import Dual, Moments, State, least_variance, sum_rounding
+from jaxgp.solvers.state import Dual, Moments, State
 
 
 def _unstacked(problem: Problem) -> tuple[Separable, Covariance]:
@@ -77,8 +77,8 @@ def _variances(state: KroneckerState, problem: Problem, X: Array) -> Array:
 
     found = map_rows(explained, X[:: len(spectrum.T), :-1], len(points.X), 512)
     prior = kernel.diagonal(X)
-    squares = prior * jnp.sum(kernel.diagonal(problem.X) * state.weights[:, 0] ** 2)
-    return jnp.maximum(prior - found.ravel(), least_variance(prior) + sum_rounding(squares))
+    variance = prior - found.ravel()
+    return jnp.maximum(variance, state.rounding(problem, X, prior, variance))
 
 
 @_variances.def_jvp

@@ -20,7 +20,7 @@ from jaxgp.linalg.primitives import lengths, whiten
 from jaxgp.linalg.streaming import map_rows
 from jaxgp.solvers.base import MOST_ROUNDING
 from jaxgp.solvers.problem import Problem
-from jaxgp.solvers.state import Expansion, Moments
+from jaxgp.solvers.state import Expansion, Moments, least_variance, sum_rounding
 
 
 class Basis(eqx.Module):
@@ -84,6 +84,11 @@ class LowRankState(Expansion):
         size = prior if prior.ndim == 1 else jnp.diagonal(prior)[:, None] + jnp.diagonal(prior)
         missed = jnp.where(jnp.abs(missed) < 8 * jnp.finfo(prior.dtype).eps * size, 0, missed)
         return missed + lengths(whiten(self.cholesky, features), prior.ndim)
+
+    def rounding(self, problem: Problem, basis: Array, prior: Array, variance: Array) -> Array:
+        # Without a whitener, variances are sums of squares and not differences.
+        of_mean = sum_rounding(lengths(basis * jnp.abs(self.weights).max(axis=1), 1))
+        return of_mean if self.whitener is None else of_mean + least_variance(prior)
 
     def leave_one_out(self, problem: Problem) -> Moments:
         def within_basis(X: Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxgp.kernels.derivatives import along, slope_variance
 from jaxgp.linalg.gaussian import draw
-from jaxgp.linalg.primitives import inner, lengths, paired
+from jaxgp.linalg.primitives import inner, paired, row_sums
 from jaxgp.linalg.streaming import map_rows
 from jaxgp.modules import Module, evolve
 from jaxgp.solvers import paths
@@ -30,7 +30,7 @@ def least_variance(prior: Array) -> Array:
 
 def sum_rounding(squares: Array) -> Array:
     """The variance that covers the rounding error of a sum, from the sum of its terms' squares."""
-    return (8 * jnp.finfo(squares.dtype).eps) ** 2 * squares
+    return (12 * jnp.finfo(squares.dtype).eps) ** 2 * squares
 
 
 class State(Module):
@@ -115,8 +115,8 @@ class Projection(State):
     def moments(self, problem: Problem, basis: Array, prior: Array) -> Moments:
         """The mean, and what the data leaves of the prior variances `(m,)` or covariance."""
 
-    def rounding(self, basis: Array, prior: Array) -> Array:
-        """The least variance that can be claimed at each point, given its prior variance."""
+    def rounding(self, problem: Problem, basis: Array, prior: Array, variance: Array) -> Array:
+        """The least variance that can be claimed at each point, given its prior and found ones."""
         return least_variance(prior)
 
     def ready_for(self, points: int) -> Self:
@@ -129,7 +129,9 @@ class Projection(State):
         def moments(rows: Array) -> Moments:
             basis, prior = describe(rows)
             mean, spread = state.moments(problem, basis, prior)
-            floor = self.rounding(basis, jnp.diagonal(prior) if full_cov else prior)
+            floor = self.rounding(
+                problem, basis, *(jnp.diagonal(a) if full_cov else a for a in (prior, spread))
+            )
             is_variance = jnp.eye(len(rows), dtype=bool) if full_cov else True
             return mean, jnp.where(is_variance & (spread < floor), floor, spread)
 
@@ -169,13 +171,6 @@ class Expansion(Projection):
     def remaining(self, problem: Problem, basis: Array, prior: Array) -> Array:
         """What the data leaves of the prior variances, or covariance."""
 
-    def rounding(self, basis: Array, prior: Array) -> Array:
-        return least_variance(prior) + self.mean_rounding(basis)
-
-    def mean_rounding(self, basis: Array) -> Array:
-        """What covers the mean's rounding, which is large where the weights nearly cancel."""
-        return sum_rounding(lengths(basis * jnp.abs(self.weights).max(axis=1), 1))
-
     def moments(self, problem: Problem, basis: Array, prior: Array) -> Moments:
         return inner(basis, self.weights.T), self.remaining(problem, basis, prior)
 
@@ -194,6 +189,11 @@ class Dual(Expansion):
 
     def remaining(self, problem: Problem, basis: Array, prior: Array) -> Array:
         return prior - paired(basis, self.solve(problem, basis), prior.ndim)
+
+    def rounding(self, problem: Problem, basis: Array, prior: Array, variance: Array) -> Array:
+        # No term k(x, xᵢ) wᵢ of a mean is larger than √(k(x, x) k(xᵢ, xᵢ)) wᵢ.
+        sizes = problem.kernel.diagonal(problem.X) * jnp.max(self.weights**2, axis=1)
+        return least_variance(prior) + sum_rounding(prior * row_sums(sizes[None]))
 
     def drawn(self, problem: Problem, key: Array, num: int) -> State:
         misfit = paths.random_misfit(problem, self.jitter, key, num)

@@ -15,9 +15,9 @@ from jaxgp.linalg.primitives import matmul, paired
 from jaxgp.modules import evolve
 from jaxgp.parameters import slots
 from jaxgp.solvers import paths
-from jaxgp.solvers.base import Solver
+from jaxgp.solvers.base import Solver, float32_limit
 from jaxgp.solvers.problem import Problem
-from jaxgp.solvers.state import Moments, Projection, State, left_out
+from jaxgp.solvers.state import Moments, Projection, State, least_variance, left_out
 
 
 class _Dynamics(kalman.Dynamics):
@@ -140,8 +140,11 @@ class StateSpaceState(Projection):
         columns = jnp.hstack([self.basis(problem, X, term).T, self.residual])
         means = _smoothed(self.solver, problem, columns, X, term).mean
         explained, mean = jnp.split(means, [len(X)], axis=1)
-        covariance = problem.term(term).square(X) - (explained + explained.T) / 2
-        return mean, jnp.where(jnp.eye(len(X), dtype=bool) & (covariance < 0), 0, covariance)
+        prior = problem.term(term).square(X)
+        covariance, floor = prior - (explained + explained.T) / 2, least_variance(prior)
+        return mean, jnp.where(
+            jnp.eye(len(X), dtype=bool) & (covariance < floor), floor, covariance
+        )
 
     def predict(
         self, problem: Problem, X: Array, *, full_cov: bool = False, term: int | None = None
@@ -153,7 +156,9 @@ class StateSpaceState(Projection):
         probe = None if term is None else dynamics.probe(term, X.dtype)
         found = kalman.moments(dynamics, series, probe, wanted=order >= rows)
         mean, variance = (_restored(values, order)[rows:] for values in found)
-        return mean, variance + problem.term(term).white(X[:1])
+        # These are no differences from the prior, but the means of undamped waves need this much.
+        floor = least_variance(problem.term(term).diagonal(X[:1])) / 4
+        return mean, jnp.maximum(variance + problem.term(term).white(X[:1]), floor)
 
     def leave_one_out(self, problem: Problem) -> Moments:
         found = _smoothed(self.solver, problem, self.residual)
@@ -210,6 +215,9 @@ class StateSpace(Solver):
                     harmonics = max(2 * harmonics, 1)
         return evolve(self, harmonics=harmonics)
 
+    def least_noise(self, rows: Array) -> Array:
+        return (100 + rows / 16) * jnp.finfo(rows.dtype).eps
+
     def _truncation(self, kernel: Kernel, point: Array) -> Array:
         """0, or NaN if the harmonics miss too much of any term's variance."""
         kernel, eps = lax.stop_gradient(kernel), jnp.finfo(point.dtype).eps
@@ -224,6 +232,8 @@ class StateSpace(Solver):
         # a deviation. With jitter the error bars are arbitrary, and need only cover the errors.
         tolerance = jnp.where(_jitter(problem) > 0, 1, 0.03).astype(problem.X.dtype)
         value = kalman.log_density(self.dynamics(problem.kernel), _series(problem)[0], tolerance)
+        if (limit := float32_limit(problem)) is not None:
+            value *= jnp.where(jnp.isfinite(limit) & (_jitter(problem) > 0), jnp.nan, 1)
         return value * (1 + self._truncation(problem.kernel, lax.stop_gradient(problem.X[:1])))
 
     def condition(self, problem: Problem) -> State:

@@ -56,10 +56,6 @@ def _refined(problem: Problem, basis: Basis, factor: Array, weights: Array) -> t
 class WeightSpaceState(LowRankState):
     """Its sample paths are exact, since they are draws of the weights."""
 
-    def rounding(self, basis: Array, prior: Array) -> Array:
-        # Its variances are sums of squares, and not differences.
-        return self.mean_rounding(basis)
-
     def drawn(self, problem: Problem, key: Array, num: int) -> State:
         return evolve(self, weights=jnp.tile(self.weights, num) + self.scatter(key, num).T)
 

@@ -73,8 +73,9 @@ def least_real_gain(gp: GP, data: Data) -> Array | float:
 
 
 def on_floor(gp: GP, data: Data) -> dict[str, Array]:
-    """By the noise's name, where the floor is most of it. `gp` is not yet `floored`."""
+    """By the noise's name, where the floor has held the fit back. `gp` is not yet `floored`."""
     if (found := _noise(gp)) is None:
         return {}
     suffix = ".variance" if isinstance(gp.noise_variance, Interpolated) else ""
-    return {"noise_variance" + suffix: _floor(gp, data) > found[0]}
+    value, mark = found
+    return {"noise_variance" + suffix: _floor(gp, data) > (value / 2 if mark.fixed else value)}

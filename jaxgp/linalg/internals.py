@@ -1,15 +1,15 @@
-"""How NumPy arrays enter JAX while x64 is on in some calls and off in others.
-
-This is the only use of JAX's private names.
-"""
+"""All our uses of JAX's private names, for calls that turn x64 on while their caller has it off."""
 
 from typing import Any
 from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
-from jax._src import dtypes
+from jax._src import dtypes, util
 from jax._src.literals import TypedNdArray
+
+# Like `lru_cache`, but it heeds JAX's settings, and `jax.clear_caches`.
+cached = util.cache(max_size=256)
 
 
 def unrounded(array: Any) -> np.ndarray:
