@@ -58,7 +58,7 @@ def operations(n: int, dtype: str, device: Any) -> Iterator[tuple]:
     gp, X, y, X_new = jax.device_put((gp, X, y, synthetic(TEST_POINTS, 8, dtype, 1)[0]), device)
     names = iter(FLOPS)
     yield next(names), jax.value_and_grad(jaxgp.log_marginal_likelihood), (gp, X, y), lambda r: r
-    yield next(names), jaxgp.posterior, (gp, X, y), lambda r: r.state.weights
+    yield next(names), jaxgp.posterior, (gp, X, y), lambda r: r.solution.state.weights
     yield next(names), jaxgp.Posterior.predict, (jaxgp.posterior(gp, X, y), X_new), lambda r: r
 
 

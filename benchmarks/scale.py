@@ -31,7 +31,7 @@ def large_posterior(options: argparse.Namespace) -> None:
     began = time.perf_counter()
     posterior = jaxgp.posterior(gp, X, y)
     seconds = time.perf_counter() - began
-    residual = posterior.mean(X) + 0.1 * posterior.state.weights[:, 0] - y
+    residual = posterior.mean(X) + 0.1 * posterior.solution.state.weights[:, 0] - y
     variance = posterior.predict(X[-100:]).variance
     print(
         f"n = {len(X):,}: conditioned in {seconds:.1f} s, relative residual "

@@ -95,7 +95,7 @@ def iterative_jaxgp(n: int) -> Call:
 
     def call() -> tuple[Any, Any]:
         posterior = jaxgp.posterior(gp, X, y)
-        residual = posterior.mean(X) + NOISE * posterior.state.weights[:, 0] - y
+        residual = posterior.mean(X) + NOISE * posterior.solution.state.weights[:, 0] - y
         return posterior.log_marginal_likelihood, np.linalg.norm(residual) / np.linalg.norm(y)
 
     return call

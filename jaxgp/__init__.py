@@ -3,27 +3,34 @@
 import importlib
 import types
 
-from jaxgp import acquisition, kernels, likelihoods, means, noise, solvers
+from jaxgp import kernels, likelihoods, means, noise, solvers
 from jaxgp.inference.evidence import log_marginal_likelihood
 from jaxgp.inference.joint import log_joint_density
+from jaxgp.inference.laplace import Laplace
 from jaxgp.inference.objectives import log_posterior_density, loo_log_density
 from jaxgp.inference.posterior import Posterior, Prediction, posterior
 from jaxgp.model import GP
 from jaxgp.parameters import fixed, hyperparameter, param
-from jaxgp.storage import load, save
 from jaxgp.transforms import log_prior, unconstrain
 from jaxgp.tuning.fit import Fit
 from jaxgp.tuning.optimize import optimize_hyperparams
 from jaxgp.tuning.starts import initialize
+
+# isort: split
+# The edges import the names above.
+from jaxgp import acquisition, extend
+from jaxgp.storage import load, save
 
 __version__ = "0.1.0"
 
 __all__ = [
     "GP",
     "Fit",
+    "Laplace",
     "Posterior",
     "Prediction",
     "acquisition",
+    "extend",
     "fixed",
     "hyperparameter",
     "initialize",
@@ -47,7 +54,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> types.ModuleType:
-    # These need optional packages, so they are imported on first use.
-    if name in ("plot", "sklearn"):
+    # These are imported on first use, since two of them need optional packages.
+    if name in ("plot", "sklearn", "testing"):
         return importlib.import_module(f"jaxgp.{name}")
     raise AttributeError(f"module 'jaxgp' has no attribute {name!r}")

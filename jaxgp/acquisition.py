@@ -14,16 +14,23 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 from jax.scipy.stats import norm
 from jax.tree_util import Partial
 from jaxtyping import ArrayLike, Float
 
-from jaxgp import rounding
-from jaxgp.arrays import as_real, is_traced
-from jaxgp.data import locate
-from jaxgp.inference.posterior import Posterior
-from jaxgp.precision import FLOAT32, Program, default_dtype, on_device, program, result_dtype
+from jaxgp import Posterior
+from jaxgp.extend import (
+    Program,
+    as_real,
+    cast,
+    default_dtype,
+    is_traced,
+    locate,
+    on_device,
+    result_dtype,
+)
 
 Score = Callable[[Any], Array]
 
@@ -109,7 +116,7 @@ def thompson(posterior: Posterior, key: Array, *, minimize: bool = True) -> Scor
     return Partial(_thompson, posterior.sample_paths(key, 1), sign)
 
 
-@program(static=(1, 5))
+@partial(Program, static=(1, 5))
 def _maximize(
     arrays: list, skeleton: tuple, lower: Array, upper: Array, key: Array, counts: tuple
 ) -> Array:
@@ -122,18 +129,19 @@ def _maximize(
             raise ValueError(f"score must give one value a point, but gave shape {values.shape}.")
         return values.sum(), jnp.where(jnp.isnan(values), -jnp.inf, values)
 
-    def climb(state: tuple, _: None) -> tuple[tuple, tuple]:
-        """Resilient steps: each coordinate's stride grows until its slope changes sign."""
-        unit, last, stride = state
+    rprop = optax.rprop(0.01, min_step_size=0, max_step_size=0.1)
+
+    def climb(carry: tuple, _: None) -> tuple[tuple, tuple]:
+        unit, state = carry
         gradient, height = jax.grad(evaluate, has_aux=True)(unit)
-        way = jnp.sign(jnp.nan_to_num(gradient))
-        stride = jnp.minimum(stride * jnp.where(way * last < 0, 0.5, 1 + 0.2 * way * last), 0.1)
-        way = jnp.where(way * last < 0, 0, way)
-        return (jnp.clip(unit + stride * way, 0, 1), way, stride), (unit, height)
+        state = rprop.update(jnp.sign(jnp.nan_to_num(gradient)), state)[1]
+        # The update that optax 0.2.9 returns is a step late. Its state holds the present one.
+        step = optax.tree.get(state, "prev_updates")
+        return (jnp.clip(unit + step, 0, 1), state), (unit, height)
 
     unit = jax.random.uniform(key, (candidates, len(lower)), lower.dtype)
     unit = unit[lax.top_k(evaluate(unit)[1], starts)[1]]
-    visited, height = lax.scan(climb, (unit, 0 * unit, 0 * unit + 0.01), length=steps)[1]
+    visited, height = lax.scan(climb, (unit, rprop.init(unit)), length=steps)[1]
     best = visited.reshape(-1, len(lower))
     point = jnp.clip(lower + best[jnp.argmax(height)] * (upper - lower), lower, upper)
     return jnp.where(height.max() > -jnp.inf, point, jnp.nan)
@@ -157,15 +165,15 @@ def maximize(
     """
     dtype = default_dtype()
     low, high = (
-        rounding.cast(as_real(side, name).reshape(-1), dtype)
+        cast(as_real(side, name).reshape(-1), dtype)
         for side, name in ((lower, "lower"), (upper, "upper"))
     )
     if low.shape != high.shape:
         raise ValueError(f"lower has {len(low)} entries and upper {len(high)}; they must match.")
     if not is_traced(low, high) and not np.all((low < high) & np.isfinite(high - low)):
         raise ValueError(f"lower {low} must be finite and below upper {high} in {low.dtype}.")
-    is_narrow = not is_traced(low, high) and result_dtype(dtype, lower, upper) == FLOAT32
-    if is_narrow and np.any(np.spacing(np.abs(low).astype(FLOAT32)) > 1e-3 * (high - low)):
+    is_narrow = not is_traced(low, high) and result_dtype(dtype, lower, upper) == np.float32
+    if is_narrow and np.any(np.spacing(np.abs(low).astype(np.float32)) > 1e-3 * (high - low)):
         raise ValueError(
             f"The point would be float32, which cannot resolve the box from {low} to {high}. "
             "Subtract a round number, or call maximize outside jit with NumPy bounds."

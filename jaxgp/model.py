@@ -9,16 +9,18 @@ import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxgp import arrays, means
-from jaxgp.arrays import beside
-from jaxgp.data import Data, observe
+from jaxgp import means
+from jaxgp.data import Data, arrays
+from jaxgp.data.door import as_inputs, observe
 from jaxgp.kernels import Derivatives, Kernel
 from jaxgp.kernels.outputs import count_outputs, stacked
-from jaxgp.likelihoods import Gaussian, Likelihood, Poisson
+from jaxgp.likelihoods import Gaussian, Likelihood
+from jaxgp.likelihoods.base import arguments_of
+from jaxgp.modules import evolve
 from jaxgp.noise import Interpolated
 from jaxgp.parameters import Function, Parameterized, hyperparameter
 from jaxgp.precision import as_dtype, default_dtype, program
-from jaxgp.solvers import Dense, Solver
+from jaxgp.solvers import Dense, Solver, paths, protocols
 
 
 class GP(Parameterized):
@@ -31,6 +33,7 @@ class GP(Parameterized):
         mean: A number, or a function of one point. `fixed(0.0)` is the textbook zero mean.
         solver: How to compute.
         likelihood: How y arises from f, if not with Gaussian noise.
+        inference: How such a likelihood is approximated. None is `Laplace()`.
         dtype: What to compute in, whatever JAX's x64 flag and the data's dtype are. None is
             float64, but on a TPU float32, which is quicker and refuses what it cannot hold.
 
@@ -43,6 +46,7 @@ class GP(Parameterized):
     mean: Any = hyperparameter("level")
     solver: Solver = eqx.field(default=Dense(), kw_only=True)
     likelihood: Likelihood = eqx.field(default=Gaussian(), kw_only=True)
+    inference: Any = eqx.field(default=None, kw_only=True)
     dtype: Any = eqx.field(static=True, default=None, kw_only=True, converter=as_dtype)
 
     def __post_init__(self) -> None:
@@ -57,7 +61,12 @@ class GP(Parameterized):
                     f"{name} must be an object such as {name}s.{example}, "
                     f"but is {getattr(self, name)!r}."
                 )
-        self.solver = self.solver.suited_to(self.kernel)
+        is_method = isinstance(self.inference, Parameterized) and hasattr(self.inference, "sites")
+        if not (self.inference is None or is_method):
+            raise TypeError(
+                f"inference must be an object such as jaxgp.Laplace(), but is {self.inference!r}."
+            )
+        self.solver = protocols.suited_to(self.solver, self.kernel)
         if not self.likelihood.has_noise:
             given = getattr(self.noise_variance, "value", self.noise_variance)
             if not arrays.is_traced(given) and np.any(given):
@@ -77,21 +86,9 @@ class GP(Parameterized):
         return isinstance(self.likelihood, Gaussian)
 
     @property
-    def exposure(self) -> Array | None:
-        """That of the likelihood, if it has one."""
-        return self.likelihood.exposure if isinstance(self.likelihood, Poisson) else None
-
-    @property
     def compute_dtype(self) -> np.dtype:
         """`dtype`, or the platform's default."""
         return default_dtype() if self.dtype is None else self.dtype
-
-    def observe(self, X: Any, y: Any, y_var: Any = None, mask: Any = None, **new: Any) -> Data:
-        """Checks observations and converts them for this model. `new` goes to `data.observe`."""
-        if y_var is not None and not self.likelihood.has_noise:
-            raise ValueError(f"{self.likelihood!r} has no noise, so it takes no y_var.")
-        options: dict[str, Any] = {"exposure": self.exposure, "check": self.likelihood.check} | new
-        return observe(X, y, y_var, mask, dtype=self.compute_dtype, **options)
 
     def mean_at(self, X: Float[Array, "n d"], outputs: int) -> Float[Array, "n p"]:
         """The prior mean of each output, or of all, at each point."""
@@ -106,9 +103,30 @@ class GP(Parameterized):
 
     def sample(self, key: Array, X: ArrayLike, num: int = 1) -> Float[Array, "num m"]:
         """Joint draws of f from the prior, in O(m³) with the default solver."""
-        points, dtype = arrays.as_points(X), self.compute_dtype
-        points = observe(points, np.zeros(len(points), bool), dtype=dtype).X
-        return _sample(dtype, self, beside(points, X), key, count(num), given=(X,))
+        dtype = self.compute_dtype
+        return _sample(dtype, self, as_inputs(X, dtype), key, count(num), given=(X,))
+
+
+def admit(
+    gp: GP,
+    X: Any,
+    y: Any,
+    y_var: Any,
+    mask: Any,
+    arguments: dict[str, Any] | None = None,
+) -> Data:
+    """Takes a call's data through the door, for this model. `data.door.observe` has the details."""
+    if not isinstance(gp, GP):
+        raise TypeError(f"gp must be a jaxgp.GP, as in GP(kernel), but is a {type(gp).__name__}.")
+    likelihood = gp.likelihood
+    if y_var is not None and not likelihood.has_noise:
+        raise ValueError(f"{likelihood!r} has no noise, so it takes no y_var.")
+
+    def check(y: np.ndarray, arguments: dict[str, Any]) -> None:
+        evolve(likelihood, **arguments).check(y)
+
+    arguments = arguments_of(likelihood) if arguments is None else arguments
+    return observe(X, y, y_var, mask, arguments, dtype=gp.compute_dtype, check=check)
 
 
 def count(num: Any) -> int:
@@ -140,7 +158,10 @@ def _at(value: Any, X: Array, outputs: int, name: str) -> Array:
 
 @program(static=(3,))
 def _sample(gp: GP, X: Array, key: Array, num: int) -> Array:
-    outputs = count_outputs(gp.kernel, X.shape[1]) or 1
-    kernel, rows = stacked(gp.kernel, X)
-    draws = gp.solver.sample_prior(kernel, key, rows, num).reshape(num, len(X), outputs)
+    correlated = count_outputs(gp.kernel, X.shape[1])
+    outputs, (kernel, rows) = correlated or gp.likelihood.latents, stacked(gp.kernel, X)
+    draws = protocols.sample_prior(
+        gp.solver, kernel, key, rows, num if correlated else num * outputs
+    )
+    draws = draws.reshape(num, -1, outputs) if correlated else paths.by_draw(draws.T, num)
     return squeezed(gp.mean_at(X, outputs) + draws)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgp.data.scales import Scales
 from jaxgp.parameters import Function, Parameterized, hyperparameter
 
 
@@ -44,6 +45,16 @@ class Interpolated(Parameterized):
         place = ((x[self.column] - self.center) / self.span + 0.5).clip(0, 1) * (self.knots - 1)
         shares = jnp.maximum(1 - jnp.abs(place - jnp.arange(self.knots)), 0)
         return jnp.exp(jnp.sum(shares * jnp.log(self.variance)))
+
+    def starting_values(self, scales: Scales) -> dict[str, Any]:
+        x = scales.X[:, self.column]
+        low, high = x.min(), x.max()  # Masked rows repeat an observed one.
+        variance = scales.typical("noise").value * scales.shares.mean()
+        return {
+            "variance": jnp.full(self.knots, variance),
+            "center": (low + high) / 2,
+            "span": jnp.where(high > low, high - low, 1),
+        }
 
     def default_prior(self, name: str) -> Array | float:
         """Neighbours' log variances differ by N(0, 2²), or a knot with few rows could collapse."""

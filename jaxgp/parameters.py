@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp.arrays import as_real, is_traced, require, require_finite
+from jaxgp.data.arrays import as_real, is_traced, require, require_finite
+from jaxgp.data.scales import Scales, Typical
 from jaxgp.linalg.internals import unrounded
 from jaxgp.modules import Module, evolve
 from jaxgp.precision import FLOAT32, FLOAT64, default_dtype, is_float64, usual_dtype
@@ -136,6 +137,15 @@ def hyperparameter(role: Role, *, per_column: bool = False) -> Any:
     return eqx.field(default=None, metadata={"role": role, "per_column": per_column})
 
 
+def require_role(value: np.ndarray, role: Role, name: str) -> None:
+    """Refuses a value that nothing with this role can have."""
+    require_finite(value, name, "")
+    if role in _MAY_VANISH:
+        require(value >= 0, value, name, "A variance cannot be negative.")
+    elif role not in _SIGNED:
+        require(value > 0, value, name, "It must be positive.")
+
+
 def settle(given: Any, role: Role, name: str, shape: tuple[int, ...] = ()) -> tuple[Array, Mark]:
     """Checks a constructor's argument, and splits it into a leaf and a mark."""
     value, mark = (given.value, given.mark) if isinstance(given, Marked) else (given, Mark())
@@ -145,12 +155,9 @@ def settle(given: Any, role: Role, name: str, shape: tuple[int, ...] = ()) -> tu
     value = as_real(mark.placeholder(shape) if value is None else value, name)
     if is_traced(value):
         return (value if value.dtype.kind == "f" else value.astype(usual_dtype())), mark
-    require_finite(value, name, "")
-    if role in _MAY_VANISH:
-        require(value >= 0, value, name, "A variance cannot be negative.")
-        mark = dataclasses.replace(mark, fixed=mark.fixed or not value.any())
-    elif mark.positive:
-        require(value > 0, value, name, "It must be positive.")
+    require_role(value, role, name)
+    if role in _MAY_VANISH and not value.any():
+        mark = dataclasses.replace(mark, fixed=True)
     if mark.bounds and not mark.unset:
         inside = (value >= mark.bounds[0]) & (value <= mark.bounds[1])
         shown = np.broadcast_to(value, inside.shape)
@@ -184,6 +191,25 @@ class Parameterized(Module):
 
     marks: tuple[tuple[str, Mark], ...] = eqx.field(static=True, default=(), kw_only=True)
 
+    def starting_values(self, scales: Scales) -> dict[str, Any]:
+        """The typical value of each hyperparameter, by its name in `unconstrain`.
+
+        They follow from the roles. An override may give an array or a `Typical` for any of them.
+        """
+        marks, found = dict(self.marks), {}
+        for field in dataclasses.fields(self):
+            if "role" not in field.metadata or field.name not in marks:
+                continue
+            mark, value = marks[field.name], getattr(self, field.name)
+            if mark.role in ("real", "positive"):
+                found[field.name] = Typical(value)
+            elif mark.unset or not mark.fixed:
+                is_wide = scales.X.shape[1] > 1 and (mark.unset or value.size > 1)
+                found[field.name] = scales.typical(
+                    mark.role, field.metadata["per_column"] and is_wide
+                )
+        return found
+
     def default_prior(self, name: str) -> Array | float:
         """The log prior of a hyperparameter that was given none."""
         return 0.0
@@ -199,6 +225,8 @@ class Parameterized(Module):
             given = getattr(self, field.name)
             if "role" in field.metadata and not isinstance(given, Parameterized):
                 role, shape = field.metadata["role"], self.unset_shape(field.name)
+                if "per_row" in field.metadata and not isinstance(given, Marked):
+                    given = fixed(given)
                 value, marks[field.name] = settle(given, role, field.name, shape)
                 object.__setattr__(self, field.name, value)
         object.__setattr__(self, "marks", tuple(marks.items()))
@@ -206,7 +234,7 @@ class Parameterized(Module):
     def __repr__(self) -> str:
         marks, parts = dict(self.marks), []
         for field in dataclasses.fields(self)[1:]:
-            if field.name == "dtype" and getattr(self, field.name) is None:
+            if field.name in ("dtype", "inference") and getattr(self, field.name) is None:
                 continue
             text = show(getattr(self, field.name))
             if marks.get(field.name, Mark()).fixed:
@@ -243,6 +271,16 @@ def slots(model: Any) -> list[Slot]:
     return found
 
 
+def prefixed(prefix: str, named: dict[str, M]) -> dict[str, M]:
+    """Values by the names of a part's slots, by their names in the module that holds the part."""
+    return {f"{prefix}.{name}": value for name, value in named.items()}
+
+
+def map_slots(function: Callable[[Slot], Any], model: M) -> M:
+    """The model with `function(slot)` in place of each leaf."""
+    return jax.tree.unflatten(jax.tree.structure(model), map(function, slots(model)))
+
+
 def as_given(model: M) -> M:
     """A model that a program has worked on, with its values in the form of newly given ones."""
 
@@ -253,18 +291,16 @@ def as_given(model: M) -> M:
             return slot.value if slot.mark.stays_float64 else slot.value.astype(FLOAT32)
         return as_leaf(np.asarray(slot.value), slot.mark)
 
-    if usual_dtype() == FLOAT64:
-        return model
-    return jax.tree.unflatten(jax.tree.structure(model), map(convert, slots(model)))
+    return model if usual_dtype() == FLOAT64 else map_slots(convert, model)
 
 
-def all_set(model: M) -> M:
-    """The model with none of its values marked as unset."""
+def remarked(model: M, **changes: Any) -> M:
+    """The model with these changes to every mark."""
 
     def visit(node: Any) -> Any:
         if not isinstance(node, Parameterized):
             return node
-        marks = tuple((name, dataclasses.replace(m, unset=False)) for name, m in node.marks)
+        marks = tuple((name, dataclasses.replace(m, **changes)) for name, m in node.marks)
         children = jax.tree.map(visit, node, is_leaf=lambda x: x is not node and is_module(x))
         return evolve(children, marks=marks)
 

@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from jaxgp import Fit, Posterior, Prediction, likelihoods
-from jaxgp.arrays import as_points
+from jaxgp.extend import as_points
 
 # A column's name is not a formula, whatever dollar signs it has.
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -48,8 +48,9 @@ class _View:
         if not self.rows.size:
             raise ValueError("mask is false everywhere, so there is nothing to plot.")
         self.X = data.X[self.rows].astype(float)
-        y = data.y[self.rows].astype(float)
-        self.y = y[:, output] / (1 if data.exposure is None else entries(data.exposure)[self.rows])
+        self.y = (entries(data.y.astype(float)) / entries(data.arguments.get("exposure", 1)))[
+            self.rows
+        ]
         self.y_var = None if data.y_var is None else entries(data.y_var)[self.rows]
         self.names = posterior.columns or (("x",) if width == 1 else ("column 0", "column 1"))
 
@@ -65,9 +66,9 @@ class _View:
     def response(self, f: np.ndarray) -> np.ndarray:
         """The mean of y at latent values: a probability, a rate, or else those values."""
         likelihood = self.posterior.gp.likelihood
-        if not isinstance(likelihood, likelihoods.Bernoulli | likelihoods.Poisson):
-            return f
-        return np.asarray(likelihood.moments(*map(jax.numpy.asarray, (f, 0 * f, 0 * f)))[0])
+        if isinstance(likelihood, likelihoods.Bernoulli):
+            return np.exp(-np.logaddexp(0, -f))
+        return np.exp(f) if isinstance(likelihood, likelihoods.Poisson) else f
 
     def grid(self, column: int, count: int) -> np.ndarray:
         """Even points that reach a little past the data."""

@@ -12,11 +12,9 @@ from sklearn.utils import assert_all_finite, check_array, check_random_state, ch
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxgp import GP, Fit, Posterior, arrays, initialize, kernels, optimize_hyperparams, posterior
-from jaxgp.data import bucket
+from jaxgp import GP, Fit, Posterior, initialize, kernels, optimize_hyperparams, posterior
+from jaxgp.extend import as_real, column_names, evolve, padded_size, slots
 from jaxgp.likelihoods import Bernoulli
-from jaxgp.modules import evolve
-from jaxgp.parameters import slots
 from jaxgp.solvers import Solver
 
 # float32 is left as it is, so that times which it has merged can be refused.
@@ -29,13 +27,13 @@ def _key(random_state: Any) -> Array:
 
 def _padded(rows: np.ndarray) -> np.ndarray:
     """The rows with the last one repeated, so that nearby sizes share a compiled program."""
-    return rows if len(rows) == 1 else rows.take(np.arange(bucket(len(rows))), 0, mode="clip")
+    return rows if len(rows) == 1 else rows.take(np.arange(padded_size(len(rows))), 0, mode="clip")
 
 
 def _numbers(X: Any) -> Any:
     """X with dates as days. scikit-learn would refuse them, or count in each array's own unit."""
     is_dates = isinstance(X, np.ndarray) and X.dtype.kind in "Mm"
-    return arrays.as_real(X, "X") if is_dates or arrays.column_names(X) else X
+    return as_real(X, "X") if is_dates or column_names(X) else X
 
 
 def _is_plain(array: Any, axes: int) -> bool:
@@ -86,7 +84,7 @@ class _Estimator(BaseEstimator):
         gp = GP(kernels.Matern52() if self.kernel is None else self.kernel, **model)
         names = tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
         if not self.optimize:
-            rows = bucket(len(X))
+            rows = padded_size(len(X))
             if any(slot.mark.unset for slot in slots(gp)):
                 more = _padded(X)
                 gp = initialize(gp, more, _padded(y), mask=np.arange(len(more)) < len(X))

@@ -64,7 +64,7 @@ def compare():
             for x, z in tiles:
                 if X[-1, 0] not in (x, z):  # Padding repeats the last row.
                     print("tile", type(gp.solver).__name__, x, z, "on", device)
-    share = posterior.state.preconditioner.features.addressable_shards[0].data
+    share = posterior.solution.state.preconditioner.features.addressable_shards[0].data
     assert len(share) < 1.1 * len(X) / jax.device_count()
 
 

@@ -139,7 +139,7 @@ device = jax.devices("cpu")[1]
 X, y = jax.device_put((np.arange(9.0), np.sin(np.arange(9.0))), device)
 gp = jaxgp.GP(jaxgp.kernels.RBF())
 fit = jaxgp.optimize_hyperparams(gp, X, y)
-results = fit.posterior.state, fit.posterior.predict(jax.numpy.ones(1))
+results = fit.posterior.solution, fit.posterior.predict(jax.numpy.ones(1))
 results += (jaxgp.log_marginal_likelihood(gp, X, y),)
 results += gp.kernel.gram(X), gp.sample(jax.random.key(0), X)
 with jax.enable_x64(True):  # With it off, a model holds NumPy values.

@@ -15,11 +15,13 @@ from sklearn.gaussian_process import kernels as sk
 import jaxgp
 from jaxgp import kernels as k
 from jaxgp import log_marginal_likelihood as evidence
-from jaxgp.inference.evidence import pose
-from jaxgp.linalg import gaussian, platforms, primitives
+from jaxgp.inference.problems import build_problem
+from jaxgp.linalg import platforms, primitives
 from jaxgp.linalg.matrices import Explicit
 from jaxgp.linalg.platforms import Tiling
 from jaxgp.linalg.sweep import factor_rows, sweep
+from jaxgp.model import admit
+from jaxgp.solvers.dense.density import log_density
 
 
 def with_variances(gp, X, y, y_var):
@@ -132,20 +134,20 @@ def test_blocked_substitution_matches_a_solve(rng, monkeypatch):
 def test_gradient_follows_the_jitter():
     """The jitter is relative to the matrix, so the density stays consistent under scaling."""
 
-    def density(scale):
-        return gaussian.log_density(
-            Explicit(scale * jnp.ones((3, 3)), scale * jnp.ones(3), scale), R
-        )
+    def density(scale):  # It is indefinite by enough that its jitter is far above rounding.
+        matrix = Explicit(scale * jnp.ones((3, 3)), scale * jnp.full(3, 1 - 1e-7), scale)
+        return log_density(matrix, jnp.zeros((3, 1)))
 
-    R = jnp.zeros((3, 1))
-    assert jax.grad(density)(jnp.array(2.0)) == pytest.approx(-0.75, rel=0.1)
+    assert jax.grad(density)(jnp.array(2.0)) == pytest.approx(-3 / (2 * 2.0), rel=1e-7)
 
 
 @pytest.mark.parametrize("n", [30, 330])
 def test_the_optimisers_score_is_the_gradient_and_the_average_information(n):
     (X, y), (flat, unravel) = problem(n), ravel_pytree(model())
-    data = jax.device_put(model().observe(X, y))
-    score = jax.jit(lambda flat: model().solver.score(lambda u: pose(unravel(u), data)[1], flat))
+    data = jax.device_put(admit(model(), X, y, None, None))
+    score = jax.jit(
+        lambda flat: model().solver.score(lambda u: build_problem(unravel(u), data).problem(), flat)
+    )
     value, gradient, information = score(flat)
     expected = jax.value_and_grad(lambda u: plain_evidence(unravel(u), X, y))(flat)
     assert_close((value, gradient), expected, 1e-10)

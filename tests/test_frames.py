@@ -13,7 +13,7 @@ from helpers import assert_close, model, problem
 import jaxgp
 from jaxgp import fixed
 from jaxgp import kernels as k
-from jaxgp.arrays import as_real
+from jaxgp.data.arrays import as_real
 
 X, Y = problem(8)
 libraries = pytest.mark.parametrize("library", [pd, pl], ids=["pandas", "polars"])

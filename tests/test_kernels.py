@@ -12,8 +12,8 @@ from sklearn.gaussian_process import kernels as sk
 
 import jaxgp
 from jaxgp import kernels as k
+from jaxgp.kernels.distances import squared_distances
 from jaxgp.kernels.elementary import log1p, sine
-from jaxgp.linalg.distances import squared_distances
 
 
 def catalogue():

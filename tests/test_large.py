@@ -12,9 +12,10 @@ from sklearn.linear_model import Ridge
 import jaxgp
 from jaxgp import fixed, solvers
 from jaxgp import kernels as k
-from jaxgp.linalg.conjugate import conjugate_gradients, product
 from jaxgp.linalg.matrices import Explicit
+from jaxgp.linalg.products import product
 from jaxgp.modules import evolve
+from jaxgp.solvers.iterative.conjugate_gradients import conjugate_gradients
 
 both = jax.jit(jax.value_and_grad(jaxgp.log_marginal_likelihood))
 

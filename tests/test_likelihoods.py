@@ -13,9 +13,9 @@ from sklearn.gaussian_process import kernels as sk
 import jaxgp
 from jaxgp import fixed, likelihoods, solvers
 from jaxgp import kernels as k
+from jaxgp.inference import laplace
 from jaxgp.likelihoods import Bernoulli, Poisson, StudentT
 from jaxgp.modules import evolve
-from jaxgp.solvers import laplace
 
 RNG = np.random.default_rng(0)
 T = RNG.uniform(0, 10, 40)

@@ -182,7 +182,7 @@ def test_the_gradient_is_the_limit_of_differences(kernel):
     difference = np.kron(np.eye(6), [1 / h, -1 / h])
     expected = difference @ mean, np.diag(difference @ covariance @ difference.T)
     assert_close(posterior.gradient(points), [a.reshape(3, 2) for a in expected], 1e-4)
-    # Slopes that are outputs of their own have the same posterior, prior mean included.
+    # StackedDerivatives that are outputs of their own have the same posterior, prior mean included.
     joint = evolve(gp, kernel=k.Derivatives(gp.kernel))
     found = jaxgp.posterior(joint, X, np.c_[y, X], mask=np.tile([1, 0, 0], (17, 1))).predict(points)
     assert_close([a[:, 1:] for a in found], posterior.gradient(points), 1e-9)

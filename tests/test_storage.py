@@ -211,7 +211,7 @@ def test_every_public_class_has_a_tag_with_all_its_arguments():
     bases = {k.Kernel, k.Stationary, k.Radial, means.Mean, jaxgp.likelihoods.Likelihood}
     ours = {c for c in classes if issubclass(c, Parameterized)} - bases
     stored = {tag.kind: set(tag.arguments.split()) for tag in TAGS.values()}
-    for kind in ours - {Parameterized, Function, solvers.Solver} | {jaxgp.GP}:
+    for kind in ours - {Parameterized, Function, solvers.Solver} | {jaxgp.GP, jaxgp.Laplace}:
         assert stored[kind] == {f.name for f in dataclasses.fields(kind)} - {"marks", "mesh"}
 
 

@@ -13,7 +13,7 @@ from sklearn.gaussian_process import kernels as sk
 import jaxgp
 from jaxgp import fixed, optimize_hyperparams, param
 from jaxgp import kernels as k
-from jaxgp.tuning import optimize as driver
+from jaxgp.tuning import minimize as driver
 
 X, Y = problem(50)
 
@@ -160,11 +160,11 @@ def test_progress_is_silent_unless_asked_for(capsys):
 def test_ctrl_c_returns_the_best_fit_so_far(monkeypatch):
     advance, calls = driver.advance, []
 
-    def interrupted(course, runners, budget):
+    def interrupted(objective, states, budget):
         calls.append(budget)
         if len(calls) > 1:
             raise KeyboardInterrupt
-        return advance(course, runners, np.int32(3))
+        return advance(objective, states, np.int32(3))
 
     monkeypatch.setattr(driver, "advance", interrupted)
     with pytest.warns(UserWarning, match="Interrupted"):

@@ -5,21 +5,21 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxgp.arrays import beside
-from jaxgp.data import Data, log_exposure
-from jaxgp.inference.evidence import pose, prepare, require_success
+from jaxgp.data import Data
+from jaxgp.inference.evidence import require_success
+from jaxgp.inference.problems import build_problem, observations_of
 from jaxgp.kernels.outputs import stacked
-from jaxgp.linalg import gaussian
+from jaxgp.linalg.cholesky import cholesky
 from jaxgp.linalg.primitives import matmul
-from jaxgp.model import GP, squeezed
+from jaxgp.model import GP, admit, squeezed
 from jaxgp.modules import Module, evolve
 from jaxgp.precision import Program
 from jaxgp.solvers import Dense
-from jaxgp.solvers.problem import Covariance
+from jaxgp.solvers.problem import Problem
 
 
 class LogJointDensity(Module):
-    """A function of v, which has the shape of y and gives f = m(X) + L v. It is a pytree."""
+    """A function of v, which has the shape of f and gives f = m(X) + L v. It is a pytree."""
 
     gp: GP
     data: Data
@@ -36,27 +36,26 @@ class LogJointDensity(Module):
 @Program
 def _latent(joint: LogJointDensity, white: Array) -> Array:
     data, U = joint.data.cleaned(), joint.cholesky
-    if squeezed(data.y).shape != jnp.shape(white):
-        raise ValueError(
-            f"v must have y's shape, {squeezed(data.y).shape}, not {jnp.shape(white)}."
-        )
-    draws = matmul(U.T, white.reshape(len(U), -1)).reshape(data.y.shape)
-    return draws + joint.gp.mean_at(data.X, data.y.shape[1])
+    mean = observations_of(joint.gp, data).mean
+    shape = squeezed(build_problem(joint.gp, data).residual).shape
+    if shape != jnp.shape(white):
+        raise ValueError(f"v must have f's shape, {shape}, not {jnp.shape(white)}.")
+    return matmul(U.T, white.reshape(len(U), -1)).reshape(len(mean), -1) + mean
 
 
 @Program
 def _density(joint: LogJointDensity, white: Array) -> Array:
-    gp, data = joint.gp, joint.data.cleaned()
-    f = _latent(data.X.dtype, joint, white) + log_exposure(data.exposure)
-    noise = pose(gp, data)[1].noise.reshape(len(f), -1)
-    terms = gp.likelihood.log_density(data.y, f, noise)
-    return jnp.sum(terms, where=data.observed()) + jax.scipy.stats.norm.logpdf(white).sum()
+    observations = observations_of(joint.gp, joint.data)
+    f = _latent(joint.data.X.dtype, joint, white) - observations.mean
+    return observations.log_densities(f).sum() + jax.scipy.stats.norm.logpdf(white).sum()
 
 
 @Program
 def _factorised(gp: GP, data: Data) -> LogJointDensity:
     kernel, X = stacked(gp.kernel, data.cleaned().X)
-    U, _ = gaussian.cholesky(Covariance(kernel, X, jnp.zeros_like(X[:, 0]), None))
+    prior = Problem(kernel, X, X[:, :0], jnp.zeros_like(X[:, 0]), None)
+    Dense().prepare(prior)
+    U, _ = cholesky(prior.covariance(unwrap=False))
     return LogJointDensity(gp, data, U)
 
 
@@ -74,8 +73,8 @@ def log_joint_density(
     whatever the solver. It is differentiable in `gp`, so hyperparameters can be sampled too. It
     takes the arguments of `log_marginal_likelihood`.
     """
-    gp = evolve(gp, solver=Dense()) if isinstance(gp, GP) else gp
-    data = beside(prepare(gp, X, y, y_var, mask), X, y)
+    data = admit(gp, X, y, y_var, mask)
+    gp = evolve(gp, solver=Dense())
     joint = _factorised(data.X.dtype, gp, data)
     require_success(gp, joint.cholesky)
     return joint

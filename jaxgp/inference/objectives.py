@@ -6,30 +6,32 @@ import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxgp.arrays import beside
 from jaxgp.data import Data
-from jaxgp.inference.evidence import evidence, pose, prepare, require_success
+from jaxgp.inference.evidence import evidence, require_success
+from jaxgp.inference.problems import approximate, observations_of
+from jaxgp.inference.sites import cavities
 from jaxgp.likelihoods import Gaussian
-from jaxgp.model import GP
+from jaxgp.model import GP, admit
 from jaxgp.modules import Module
 from jaxgp.parameters import slots
 from jaxgp.precision import Program, on_device
-from jaxgp.solvers.laplace import Laplace
+from jaxgp.solvers import protocols
 from jaxgp.transforms import Builder, log_prior
 
 
 @Program
 def _loo_log_density(gp: GP, data: Data) -> Array:
-    solver, problem = pose(gp, data)
-    mean, variance = solver.leave_one_out(problem)
-    live, variance = data.observed(), variance.reshape(len(mean), -1)
-    mean, variance = jnp.where(live, mean, 0), jnp.where(live, variance, 1)
-    if isinstance(solver, Laplace):  # Its moments are those of the latent values.
-        noise = jnp.where(live, problem.noise.reshape(len(mean), -1), 1)
-        terms = solver.likelihood.log_predictive(solver.y, mean + solver.offset, variance, noise)
+    (regression, sites), observed = approximate(gp, data), data.observed()
+    if sites is None:
+        mean, variance = regression.by_row(regression.solve(protocols.leave_one_out))
     else:
-        terms = Gaussian().log_density(problem.residual, mean, variance)
-    return jnp.sum(terms, where=live)
+        mean, variance = cavities(regression, regression.condition())
+    mean, variance = jnp.where(observed, mean, 0), jnp.where(observed, variance, 1)
+    if sites is None:
+        return jnp.sum(Gaussian().log_density(regression.residual, mean, variance), where=observed)
+    observations = observations_of(gp, data)
+    terms = observations.apply("log_predictive", mean, variance, observations.noise)
+    return jnp.sum(terms, where=observed) * jnp.where(sites.diagnostics["converged"], 1, jnp.nan)
 
 
 def loo_log_density(
@@ -44,7 +46,7 @@ def loo_log_density(
 
     It takes the arguments of `log_marginal_likelihood`.
     """
-    data = beside(prepare(gp, X, y, y_var, mask), X, y)
+    data = admit(gp, X, y, y_var, mask)
     value = _loo_log_density(data.X.dtype, gp, data, given=(X, y))
     require_success(gp, value)
     return value
@@ -81,7 +83,7 @@ def log_posterior_density(
     values. A signed value without a prior has a flat one. It takes the arguments of
     `log_marginal_likelihood`.
     """
-    data = beside(prepare(gp, X, y, y_var, mask), X, y)
+    data = admit(gp, X, y, y_var, mask)
     for name, _, mark, _ in slots(gp):
         is_bounded = mark.bounds is not None and np.isfinite(mark.bounds[1]).all()
         if mark.positive and not (mark.fixed or mark.prior or is_bounded):

@@ -9,19 +9,19 @@ import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxgp import arrays
-from jaxgp.arrays import beside
-from jaxgp.data import Data, as_exposure, bucket, locate
+from jaxgp.data import Data, arrays, padded_size, rounding
+from jaxgp.data.door import as_arguments, locate
 from jaxgp.inference import programs
-from jaxgp.inference.evidence import has_failed, prepare, require_room, require_success
+from jaxgp.inference.evidence import has_failed, require_success
 from jaxgp.inference.programs import Conditioned, Prediction
 from jaxgp.kernels.base import terms
 from jaxgp.kernels.derivatives import require_smooth, too_rough
-from jaxgp.model import GP, count
+from jaxgp.likelihoods.base import new_arguments
+from jaxgp.model import GP, admit, count
 from jaxgp.modules import Module, assemble, evolve, pytree_method
 from jaxgp.parameters import as_given
-from jaxgp.precision import Program, exemplar, for_caller
-from jaxgp.solvers.state import State
+from jaxgp.precision import Program, enabled, exemplar, for_caller, is_bare
+from jaxgp.solvers import PathwiseUpdate
 
 
 class Posterior(Conditioned):
@@ -32,7 +32,7 @@ class Posterior(Conditioned):
     Attributes:
         prior: The model, in the dtype of the computation. `gp` is the one to go on with.
         data: The observations, followed by any spare rows.
-        state: The solver's factorisation.
+        solution: The solver's factorisation, and any sites.
         used: How many rows are in use, or None if there are no spare ones.
         columns: The names of the columns, if X was a data frame.
         exemplar: An empty array of the data's kind, JAX or NumPy, for calls that are given none.
@@ -42,6 +42,30 @@ class Posterior(Conditioned):
     columns: tuple[str, ...] | None = eqx.field(static=True, default=None)
     exemplar: Any = None
 
+    @staticmethod
+    def from_data(
+        gp: GP, data: Data, size: Any = None, columns: tuple[str, ...] | None = None
+    ) -> "Posterior":
+        """A model conditioned on the `data`, `size` and `columns` of a posterior, or of a batch.
+
+        The data is not checked again, as `posterior` would check it.
+        """
+
+        def conditioned(gp: GP, data: Data) -> Posterior:
+            if data.X.ndim > 2:
+                return jax.vmap(conditioned)(gp, data)
+            return condition(gp, data, None, None, columns, ())
+
+        dtype, X, mask = gp.compute_dtype, data.X, data.mask
+        if X.ndim == 2:
+            X = rounding.cast_points(X, dtype, "X", None if mask is None else mask.any(axis=1))
+        data = jax.tree.map(lambda a: rounding.cast(a, dtype), evolve(data, X=X, mask=None))
+        with enabled(dtype):
+            result = conditioned(gp, evolve(data, mask=mask))
+        require_success(gp, result.solution.evidence)
+        used = None if size is None else jnp.asarray(size)
+        return evolve(result, used=used, exemplar=np.tile(exemplar(), (*X.shape[:-2], 1)))
+
     @property
     def gp(self) -> GP:
         """The model."""
@@ -50,12 +74,12 @@ class Posterior(Conditioned):
     @property
     def jitter(self) -> Array:
         """What had to be added to the diagonal; 0 when nothing had."""
-        return for_caller(self.state.jitter, self.exemplar)
+        return for_caller(self.solution.jitter, self.exemplar)
 
     @property
     def log_marginal_likelihood(self) -> Array:
         """The evidence of the data. It is NaN if conditioning failed under tracing."""
-        return for_caller(self.state.evidence, self.exemplar)
+        return for_caller(self.solution.evidence, self.exemplar)
 
     @property
     def diagnostics(self) -> dict[str, Array]:
@@ -64,7 +88,7 @@ class Posterior(Conditioned):
         `Inducing` gives the `gap` to an upper bound on the evidence; `Iterative` its `residual`,
         `iterations` and `converged`; and a non-Gaussian likelihood `newton_steps` and `converged`.
         """
-        return for_caller(self.state.diagnostics(), self.exemplar)
+        return for_caller(self.solution.diagnostics, self.exemplar)
 
     @property
     def capacity(self) -> int:
@@ -84,10 +108,10 @@ class Posterior(Conditioned):
     def _run(self, program: Program, *args: Any, given: tuple | None = (None,)) -> Any:
         """A program's results, in the form for a caller who has given these data."""
         dtype = self.prior.compute_dtype
-        if self.state.evidence.dtype != dtype:
+        if self.solution.evidence.dtype != dtype:
             raise ValueError(
                 f"This posterior was made in {dtype}, and has since become "
-                f"{self.state.evidence.dtype}, as NumPy arrays do when they enter JAX with x64 "
+                f"{self.solution.evidence.dtype}, as NumPy arrays do when they enter JAX with x64 "
                 "off. Pass it on as it was made, or use jaxgp.save or pickle."
             )
         if given is not None and given[0] is None:
@@ -105,21 +129,11 @@ class Posterior(Conditioned):
 
     def _checked(self, result: Any) -> Any:
         """Raises in a bare call if a solver's iterations have left NaN in the result."""
-        if self.prior.solver.iterates:
+        if self.prior.solver.cost.iterates:
             require_success(self.prior, jax.tree.leaves(result)[-1])
         return result
 
-    def _exposure(self, given: Any, rows: int, *, required: bool) -> Any:
-        """The exposure of new rows: as given, or else the likelihood's if it is one number."""
-        own = self.prior.exposure
-        if own is None and given is not None:
-            raise ValueError("Only a Poisson likelihood takes an exposure.")
-        if given is None and own is not None and own.ndim and required:
-            raise ValueError("The data had an exposure for each row, so pass exposure= for these.")
-        given = own if given is None and own is not None and not own.ndim else given
-        return None if given is None else as_exposure(given, rows, self.data.y.shape[1])
-
-    def _observe(self, X: Any, y: Any, y_var: Any, mask: Any, exposure: Any) -> Data:
+    def _observe(self, X: Any, y: Any, y_var: Any, mask: Any, arguments: dict) -> Data:
         """New rows, checked against the old. One row may be given without its axis."""
         points, y = arrays.as_real(arrays.in_order(X, self.columns), "X"), arrays.as_real(y, "y")
         is_one_row = y.ndim == (self.data.y.shape[1] > 1) and points.ndim < 2
@@ -129,8 +143,8 @@ class Posterior(Conditioned):
                 None if given is None else arrays.as_real(given, name).reshape(1, -1)
                 for name, given in (("y_var", y_var), ("mask", mask))
             )
-        exposure = self._exposure(exposure, len(arrays.as_points(points)), required=True)
-        new = self.prior.observe(points, y, y_var, mask, exposure=exposure)
+        arguments = new_arguments(self.prior.likelihood, arguments, required=True)
+        new = admit(self.prior, points, y, y_var, mask, arguments)
         for name, ours, theirs in (("X", self.data.X, new.X), ("y", self.data.y, new.y)):
             if ours.shape[1] != theirs.shape[1]:
                 raise ValueError(
@@ -166,16 +180,16 @@ class Posterior(Conditioned):
         return self._checked(self._run(programs.predict, self._locate(X), *flags, given=(X,)))
 
     @pytree_method
-    def predict_observation(
-        self, X: ArrayLike | None = None, *, exposure: ArrayLike | None = None
-    ) -> Prediction:
+    def predict_observation(self, X: ArrayLike | None = None, **arguments: ArrayLike) -> Prediction:
         """The mean and variance of a new y, under any likelihood. For labels, the mean is P(1).
 
-        Counts are at the `exposure` given, or else the likelihood's if it is one number, or else 1.
+        A per-row argument of the likelihood, such as `exposure=`, is as given here, or else the
+        likelihood's own if that is one number, or else its default.
         """
         points = self._locate(X)
-        exposure = self._exposure(exposure, len(points), required=False)
-        return self._checked(self._run(programs.observation, points, exposure, given=(X,)))
+        found = new_arguments(self.prior.likelihood, arguments, required=False)
+        found = as_arguments(found, len(points), self.data.y.shape[1], points.dtype)
+        return self._checked(self._run(programs.observation, points, found, given=(X,)))
 
     @pytree_method
     def log_predictive_density(
@@ -185,10 +199,10 @@ class Posterior(Conditioned):
         *,
         y_var: ArrayLike | None = None,
         mask: ArrayLike | None = None,
-        exposure: ArrayLike | None = None,
+        **arguments: ArrayLike,
     ) -> Float[Array, " m"]:
         """log p(y | data) for each new observation on its own, and 0 where `mask` is false."""
-        new = self._observe(X, y, y_var, mask, exposure)
+        new = self._observe(X, y, y_var, mask, arguments)
         return self._checked(self._run(programs.log_predictive, new, given=(X, y)))
 
     @pytree_method
@@ -201,7 +215,7 @@ class Posterior(Conditioned):
         """
         require_smooth(self.prior.kernel)
         result = self._run(programs.gradient, self._locate(X), given=(X,))
-        if not self.prior.solver.iterates and has_failed(result.variance):
+        if not self.prior.solver.cost.iterates and has_failed(result.variance):
             raise too_rough(self.prior.kernel)
         return self._checked(result)
 
@@ -221,7 +235,8 @@ class Posterior(Conditioned):
         Each is a random-feature draw from the prior, moved onto the data by the exact update. The
         result maps `(m, d)` points to `(num, m)` values, in time linear in m.
         """
-        return Paths(self, key, self._run(programs.drawn, key, count(num), given=None), count(num))
+        update = self._run(programs.pathwise_update, key, count(num), given=None)
+        return Paths(self, update, count(num))
 
     @pytree_method
     def components(self, X: ArrayLike | None = None) -> dict[str, Prediction]:
@@ -240,7 +255,7 @@ class Posterior(Conditioned):
         Masked rows are NaN. So are spare rows, which are kept only when the posterior is traced.
         """
         found = self._run(programs.loo)
-        if self.prior.solver.iterates:
+        if self.prior.solver.cost.iterates:
             variance = found.variance.reshape(self.data.y.shape)
             self._checked(jnp.where(self.data.observed(), variance, 0))
         return Prediction(*map(self._in_use, found))
@@ -253,7 +268,7 @@ class Posterior(Conditioned):
         *,
         y_var: ArrayLike | None = None,
         mask: ArrayLike | None = None,
-        exposure: ArrayLike | None = None,
+        **arguments: ArrayLike,
     ) -> "Posterior":
         """The posterior with more rows and the same hyperparameters: by default, in O(n²) a row.
 
@@ -261,33 +276,30 @@ class Posterior(Conditioned):
         call enlarges the posterior, and a traced one sets `overflowed`. One row may be given as a
         point and a number.
         """
-        new = self._observe(X, y, y_var, mask, exposure)
+        new = self._observe(X, y, y_var, mask, arguments)
         capacity = self.capacity
         if not arrays.is_traced(self.used) and self.used is not None and int(self.used) > capacity:
             raise ValueError("This posterior lost rows when a traced update outgrew its capacity.")
         if not arrays.is_traced(self.used) and (size := int(self.size) + len(new.X)) > capacity:
-            capacity = size if arrays.is_traced(self, new) else bucket(size)
+            capacity = size if arrays.is_traced(self, new) else padded_size(size)
         elif len(new.X) > capacity:
             raise ValueError(f"{len(new.X)} more rows cannot fit in a capacity of {capacity}.")
-        require_room(self.prior, new, capacity)
-        data, state, used = self._run(programs.update, self.size, new, capacity, given=None)
-        require_success(self.prior, state.evidence)
+        data, solution, used = self._run(programs.update, self.size, new, capacity, given=None)
+        require_success(self.prior, solution.evidence)
         is_full = self.used is None and arrays.is_traced(self, new)
-        return evolve(self, data=data, state=state, used=None if is_full else used)
+        return evolve(self, data=data, solution=solution, used=None if is_full else used)
 
 
 class Paths(Module):
     """Sample paths of a posterior: a pytree, and a function from X to `(num, m)`."""
 
     posterior: Posterior
-    key: Array
-    updates: State
+    update: PathwiseUpdate
     num: int = eqx.field(static=True)
 
     def __call__(self, X: ArrayLike) -> Float[Array, "num m"]:
         points = self.posterior._locate(X)
-        arguments = self.updates, self.key, points, self.num
-        values = self.posterior._run(programs.paths, *arguments, given=(X,))
+        values = self.posterior._run(programs.paths, self.update, points, self.num, given=(X,))
         return self.posterior._checked(values)
 
 
@@ -324,16 +336,15 @@ def posterior(
         mask: True where y is observed. What lies under a false entry has no effect.
         capacity: Room for this many rows, so that `update` changes no shape.
     """
-    data, used = prepare(gp, X, y, y_var, mask), None
+    data, used = admit(gp, X, y, y_var, mask), None
     if capacity is not None:
         used = len(data.X)
         if not isinstance(capacity, int | np.integer) or capacity < used:
             raise ValueError(
                 f"capacity must be a whole number, at least {used}, but is {capacity}."
             )
-        require_room(gp, data, capacity)
-        if not arrays.is_traced(data):  # On the host, so that all sizes share one program.
+        if is_bare() and capacity <= 2**20:  # A solver may yet refuse a larger one.
             data = data.padded(capacity)
-    result = condition(gp, beside(data, X, y), used, capacity, arrays.column_names(X), (X, y))
-    require_success(gp, result.state.evidence)
+    result = condition(gp, data, used, capacity, arrays.column_names(X), (X, y))
+    require_success(gp, result.solution.evidence)
     return result

@@ -7,16 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgp.data import Data, log_exposure
-from jaxgp.inference.evidence import pose
+from jaxgp.data import Data
+from jaxgp.inference.outputs import Layout
+from jaxgp.inference.problems import approximate, build_problem, count_latents, observations_of
+from jaxgp.inference.sites import Sites, cavities
 from jaxgp.kernels.base import terms
 from jaxgp.kernels.derivatives import along
+from jaxgp.likelihoods.base import each
 from jaxgp.linalg.streaming import map_rows
 from jaxgp.model import GP, squeezed
 from jaxgp.modules import Module, evolve
 from jaxgp.precision import Program, program
-from jaxgp.solvers.problem import Problem
-from jaxgp.solvers.state import Moments, State
+from jaxgp.solvers import PathwiseUpdate, Query, State, protocols
+from jaxgp.solvers.state import Moments
 
 
 class Prediction(NamedTuple):
@@ -26,48 +29,69 @@ class Prediction(NamedTuple):
     variance: Array
 
 
+class Solution(NamedTuple):
+    """What conditioning finds: the solver's state, any sites, and how it went over all outputs."""
+
+    state: State
+    sites: tuple[Array, Array] | None
+    evidence: Array
+    jitter: Array
+    diagnostics: dict[str, Array]
+
+
+def _solution(state: State, sites: Sites | None) -> Solution:
+    jitter = jnp.max(state.jitter).astype(state.evidence.dtype)
+    if sites is None:
+        return Solution(state, None, state.evidence.sum(), jitter, state.diagnostics)
+    return Solution(state, sites[:2], sites.evidence, jitter, state.diagnostics | sites.diagnostics)
+
+
 class Conditioned(Module):
     """A model, its data, and what its solver made of them."""
 
     prior: GP
     data: Data
-    state: State
+    solution: Solution
 
 
-def _problem(model: Conditioned) -> Problem:
-    return pose(model.prior, model.data)[1]
+def _regression(model: Conditioned) -> Layout:
+    regression, sites = build_problem(model.prior, model.data), model.solution.sites
+    return regression if sites is None else regression.given(*sites)
 
 
 def _poison(model: Conditioned) -> Array:
     """0, or NaN if conditioning failed."""
-    return jnp.where(jnp.isnan(model.state.evidence), jnp.nan, 0).astype(model.data.X.dtype)
+    return jnp.where(jnp.isnan(model.solution.evidence), jnp.nan, 0).astype(model.data.X.dtype)
 
 
 def _prior_mean(model: Conditioned, X: Array) -> Array:
-    return model.prior.mean_at(X, model.data.y.shape[1]) + _poison(model)
+    return model.prior.mean_at(X, count_latents(model.prior, model.data)) + _poison(model)
 
 
 def _noise(model: Conditioned, X: Array) -> Array:
     return model.prior.noise_at(X, model.data.y.shape[1])
 
 
-def _by_output(mean: Array, variance: Array) -> Moments:
-    """A solver's moments, both as `(m, p)`."""
-    return mean, jnp.broadcast_to(variance[:, None] if variance.ndim == 1 else variance, mean.shape)
-
-
 def _prediction(model: Conditioned, mean: Array, spread: Array) -> Prediction:
     return Prediction(squeezed(mean), squeezed(spread + _poison(model)))
 
 
+def _moments(model: Conditioned, query: Query, prior_mean: Array | float = 0.0) -> Moments:
+    """The means and variances, both as `(m, p)`."""
+    mean, variance = _regression(model).predict(model.solution.state, query)
+    return mean + prior_mean, jnp.broadcast_to(variance, mean.shape)
+
+
 def _latent(model: Conditioned, X: Array) -> Moments:
-    mean, variance = model.state.predict(_problem(model), X)
-    return _by_output(mean + _prior_mean(model, X), variance)
+    return _moments(model, Query(X), _prior_mean(model, X))
 
 
 @Program
 def mean(model: Conditioned, X: Array) -> Array:
-    return squeezed(model.state.mean(_problem(model), X) + _prior_mean(model, X))
+    regression = _regression(model)
+    points = regression.points(X)
+    found = regression.each(lambda problem, s: s.mean(problem, points), model.solution.state)
+    return squeezed(regression.gather(found, len(X)) + _prior_mean(model, X))
 
 
 @program(static=(2, 3))
@@ -76,48 +100,46 @@ def predict(model: Conditioned, X: Array, full_cov: bool, include_noise: bool) -
     if not full_cov:
         mean, variance = _latent(model, X)
         return _prediction(model, mean, variance + noise)
-    mean, covariance = model.state.predict(_problem(model), X, full_cov=True)
+    mean, covariance = _regression(model).predict(model.solution.state, Query(X, full_cov=True))
     noise = jnp.broadcast_to(noise, mean.shape)
     if covariance.ndim == 4:
         covariance += jnp.diag(noise.ravel()).reshape(covariance.shape)
     else:
-        covariance = jnp.atleast_3d(covariance) + jnp.eye(len(X), dtype=X.dtype)[..., None] * noise
+        covariance += jnp.eye(len(X), dtype=X.dtype)[..., None] * noise
     return _prediction(model, mean + _prior_mean(model, X), covariance)
 
 
-def _through_likelihood(
-    model: Conditioned, method: str, moments: Moments, noise: Array, exposure: Any, *y: Array
-) -> Any:
-    """A likelihood's method, from the latent moments of many points. Quadrature takes room."""
-    function = getattr(model.prior.likelihood, method)
-    columns = jnp.broadcast_arrays(*y, moments[0] + log_exposure(exposure), moments[1], noise)
-    rows = jnp.stack(columns, axis=1, dtype=moments[0].dtype)
-    return map_rows(lambda rows: function(*rows.swapaxes(0, 1)), rows, 512 * rows.shape[2])
+def _through_likelihood(model: Conditioned, method: str, arguments: dict, *columns: Array) -> Any:
+    """A likelihood's method for many points, a chunk at a time, since quadrature takes room."""
+
+    def of_rows(rows: Array) -> Any:
+        chunk = jax.tree.map(lambda array: array[rows], (arguments, *columns))
+        return each(model.prior.likelihood, method, *chunk)
+
+    width = 512 * count_latents(model.prior, model.data)
+    return map_rows(of_rows, jnp.arange(len(columns[0])), width)
 
 
 @Program
-def observation(model: Conditioned, X: Array, exposure: Array | None) -> Prediction:
-    found = _through_likelihood(model, "moments", _latent(model, X), _noise(model, X), exposure)
+def observation(model: Conditioned, X: Array, arguments: dict[str, Array]) -> Prediction:
+    found = _through_likelihood(model, "moments", arguments, *_latent(model, X), _noise(model, X))
     return _prediction(model, *found)
 
 
 @Program
 def log_predictive(model: Conditioned, new: Data) -> Array:
     new = new.cleaned()
-    moments = _latent(model, new.X)
     noise = _noise(model, new.X) + (0 if new.y_var is None else new.y_var)
-    densities = _through_likelihood(model, "log_predictive", moments, noise, new.exposure, new.y)
+    columns = new.filled(new.y), *_latent(model, new.X), noise
+    densities = _through_likelihood(model, "log_predictive", new.arguments, *columns)
     return squeezed(jnp.where(new.observed(), densities, 0))
 
 
 @Program
 def gradient(model: Conditioned, X: Array) -> Prediction:
-    problem = _problem(model)
-
     def of_column(column: Array) -> Moments:
-        mean, variance = model.state.slope(problem, X, column)
         prior = along(partial(_prior_mean, model), column)(X) + _poison(model)
-        return _by_output(mean + prior, variance)
+        return _moments(model, Query(X, column=column), prior)
 
     found = lax.map(of_column, jnp.arange(X.shape[1]))
     return _prediction(model, *(values.swapaxes(0, 1) for values in found))
@@ -125,56 +147,71 @@ def gradient(model: Conditioned, X: Array) -> Prediction:
 
 @Program
 def weights(model: Conditioned) -> Prediction:
-    mean, covariance = model.state.weight_posterior(_problem(model))
-    covariance = jnp.atleast_3d(covariance) + jnp.zeros_like(mean)
+    regression = _regression(model)
+    mean, covariance = regression.each(protocols.weight_posterior, model.solution.state)
+    count = covariance.shape[-1]
+    mean = regression.gather(mean, count)
+    covariance = regression.gather(covariance, count, count) + jnp.zeros_like(mean)
     return _prediction(model, mean + _poison(model), covariance)
 
 
 @program(static=(3,))
 def sample(model: Conditioned, key: Array, X: Array, num: int) -> Array:
-    return squeezed(model.state.sample(_problem(model), key, X, num) + _prior_mean(model, X))
+    regression = _regression(model)
+    points, shares = regression.points(X), (model.solution.state, regression.keys(key))
+    draws = regression.each(lambda problem, s, key: s.sample(problem, key, points, num), *shares)
+    return squeezed(regression.gather(draws, num, len(X)) + _prior_mean(model, X))
 
 
 @program(static=(2,))
-def drawn(model: Conditioned, key: Array, num: int) -> State:
-    return model.state.drawn(_problem(model), key, num)
+def pathwise_update(model: Conditioned, key: Array, num: int) -> PathwiseUpdate:
+    regression = _regression(model)
+    shares = model.solution.state, regression.keys(key)
+    return regression.each(lambda problem, s, key: s.sample_paths(problem, key, num), *shares)
 
 
-@program(static=(4,))
-def paths(model: Conditioned, drawn: State, key: Array, X: Array, num: int) -> Array:
-    return squeezed(drawn.paths(_problem(model), key, X, num) + _prior_mean(model, X))
+@program(static=(3,))
+def paths(model: Conditioned, update: PathwiseUpdate, X: Array, num: int) -> Array:
+    regression = _regression(model)
+    values = regression.each(lambda problem, paths: paths(problem, regression.points(X)), update)
+    return squeezed(regression.gather(values, num, len(X)) + _prior_mean(model, X))
 
 
 @Program
 def components(model: Conditioned, X: Array) -> list[Prediction]:
-    problem = _problem(model)
-    parts = [model.state.predict(problem, X, term=i) for i in range(len(terms(problem.kernel)))]
+    parts = [_moments(model, Query(X, term=i)) for i in range(len(terms(model.prior.kernel)))]
     zeros = jnp.zeros_like(parts[0][0])
     parts.append((zeros + _prior_mean(model, X), zeros))
-    return [_prediction(model, *_by_output(*part)) for part in parts]
+    return [_prediction(model, *part) for part in parts]
 
 
 @Program
 def loo(model: Conditioned) -> Prediction:
-    problem, data = _problem(model), model.data.cleaned()
-    mean, variance = model.state.leave_one_out(problem)
-    moments = _by_output(mean + _prior_mean(model, problem.X), variance)
-    if not model.prior.is_gaussian:
-        noise = problem.noise.reshape(len(mean), -1)
-        moments = _through_likelihood(model, "moments", moments, noise, data.exposure)
-    return _prediction(model, *(jnp.where(data.observed(), a, jnp.nan) for a in moments))
+    regression, state = _regression(model), model.solution.state
+    prior_mean = _prior_mean(model, regression.X)
+    if model.solution.sites is None:
+        found = regression.each(lambda problem, state: state.leave_one_out(problem), state)
+        mean, variance = regression.by_row(found)
+        moments = mean + prior_mean, jnp.broadcast_to(variance, mean.shape)
+    else:
+        mean, variance = cavities(regression, state)
+        seen = observations_of(model.prior, model.data)
+        columns = mean + prior_mean, variance, seen.noise
+        moments = _through_likelihood(model, "moments", seen.data.arguments, *columns)
+    return _prediction(model, *(jnp.where(model.data.observed(), a, jnp.nan) for a in moments))
 
 
 @program(static=(3,))
 def condition(gp: GP, data: Data, used: Any, capacity: int) -> tuple[Conditioned, Array | None]:
     """The model, the data and `used` come back on the device."""
     data = data if len(data.X) == capacity else data.padded(capacity)
-    solver, problem = pose(gp, data)
-    return Conditioned(gp, data, solver.condition(problem)), used
+    regression, sites = approximate(gp, data)
+    return Conditioned(gp, data, _solution(regression.condition(), sites)), used
 
 
 @program(static=(3,))
-def update(model: Conditioned, size: Array, new: Data, capacity: int) -> tuple[Data, State, Array]:
+def update(model: Conditioned, size: Array, new: Data, capacity: int) -> tuple:
+    """The data, the solution and the size, with more rows."""
     start, added = jnp.asarray(size, jnp.int32), len(new.X)
     old, new = model.data.padded(capacity), new.padded(added)
     if old.y_var is not None or new.y_var is not None:
@@ -185,12 +222,14 @@ def update(model: Conditioned, size: Array, new: Data, capacity: int) -> tuple[D
         rows, more = (jnp.broadcast_to(a, (len(a), width)) for a in (rows, more))
         return lax.dynamic_update_slice_in_dim(rows, more, start, 0)
 
-    data = old.map_rows(append, new)
-    solver, problem = pose(model.prior, data)
-    is_alike = len({jax.tree.structure(s) for s in (solver, pose(model.prior, model.data)[0])}) == 1
-    state = is_alike and model.state.extended(problem, start, added) or solver.condition(problem)
-    failed = (start + added > capacity) | jnp.isnan(model.state.evidence)
-    return data, evolve(state, evidence=jnp.where(failed, jnp.nan, state.evidence)), start + added
+    data = jax.tree.map(append, old, new)
+    regression, sites = approximate(model.prior, data)
+    if sites is None and type(regression) is type(_regression(model)):
+        found = _solution(regression.extended(model.solution.state, start, added), None)
+    else:
+        found = _solution(regression.condition(), sites)
+    failed = (start + added > capacity) | jnp.isnan(model.solution.evidence)
+    return data, found._replace(evidence=jnp.where(failed, jnp.nan, found.evidence)), start + added
 
 
 def _without_variances(data: Data) -> Data:

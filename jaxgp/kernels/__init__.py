@@ -1,7 +1,7 @@
 """Covariance functions. Combine them with `+`, `*` and `.on(columns)`."""
 
-from jaxgp.kernels.base import Constant, Kernel, Product, Stationary, Sum
-from jaxgp.kernels.custom import Warp, from_function
+from jaxgp.kernels.base import Constant, Kernel, On, Product, Stationary, Sum
+from jaxgp.kernels.custom import FromFunction, Warp, from_function
 from jaxgp.kernels.derivatives import Derivatives
 from jaxgp.kernels.features import Features, RandomFeatures
 from jaxgp.kernels.oscillating import SHO, Cosine, Periodic, SpectralMixture
@@ -17,11 +17,13 @@ __all__ = [
     "Cosine",
     "Derivatives",
     "Features",
+    "FromFunction",
     "Kernel",
     "Linear",
     "Matern12",
     "Matern32",
     "Matern52",
+    "On",
     "Periodic",
     "Polynomial",
     "Product",

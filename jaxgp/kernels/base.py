@@ -12,12 +12,15 @@ import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxgp import arrays, rounding
+from jaxgp.data import arrays
+from jaxgp.data.door import as_inputs
+from jaxgp.data.scales import Scales
+from jaxgp.kernels import shares
 from jaxgp.kernels.elementary import cosine
 from jaxgp.kernels.expansions import multiplied
-from jaxgp.linalg.modes import Modes
+from jaxgp.kernels.state_space import StateSpaceModel
 from jaxgp.linalg.primitives import spread
-from jaxgp.parameters import Parameterized, hyperparameter
+from jaxgp.parameters import Parameterized, hyperparameter, prefixed
 from jaxgp.precision import Program, default_dtype
 
 
@@ -72,12 +75,18 @@ class Kernel(Parameterized):
             "RandomFeatures(kernel, count), or use solvers.Inducing(count)."
         )
 
-    def modes(self, lag: Float[Array, " lanes"], harmonics: int) -> list[Modes]:
+    def modes(self, lag: Float[Array, " batch"], harmonics: int) -> list[StateSpaceModel]:
         """The kernel of one column as a linear state-space model, over steps of `lag`."""
         raise TypeError(
             f"StateSpace cannot use {self!r}. It takes Matern12, Matern32, Matern52, SHO, Cosine, "
             "Periodic, Constant, White, and their sums and products. Use those, or solvers.Dense()."
         )
+
+    def function_scales(
+        self, centre: Array, deviation: Array, widths: Array
+    ) -> tuple[Array, Array]:
+        """From each output's moments and X's deviations, the moments of the modelled functions."""
+        return centre, deviation
 
     def __call__(self, x: ArrayLike, z: ArrayLike) -> Float[Array, ""]:
         """The covariance of one pair of points, each a number or a vector."""
@@ -87,7 +96,7 @@ class Kernel(Parameterized):
                 f"kernel(x, z) takes two single points, but got shapes {a.shape} and {b.shape}. "
                 "For a matrix, use kernel.gram(X, Z)."
             )
-        points = self._prepare(a.reshape(1, -1), b.reshape(1, -1))
+        points = _alike(a.reshape(1, -1), b.reshape(1, -1))
         return _pair(default_dtype(), self, *arrays.beside(points, x, z), given=(x, z))
 
     def gram(self, X: ArrayLike, Z: ArrayLike | None = None) -> Float[Array, "n m"]:
@@ -97,20 +106,8 @@ class Kernel(Parameterized):
         [[1.0, 2.0], [2.0, 4.0]]
         """
         Z = arrays.in_order(Z, arrays.column_names(X))
-        others = () if Z is None else (arrays.as_points(Z, "Z"),)
-        points = self._prepare(arrays.as_points(X), *others)
-        return _gram(default_dtype(), self, *arrays.beside(points, X, Z), given=(X, Z))
-
-    def _prepare(self, *sets: arrays.AnyArray) -> list:
-        if sets[0].shape[1] != sets[-1].shape[1]:
-            widths = " and ".join(str(points.shape[1]) for points in sets)
-            raise ValueError(f"The two sets of points have {widths} columns; they must match.")
-        for points, name in zip(sets, "XZ", strict=False):
-            arrays.require_finite(points, name)
-        return [
-            rounding.cast_points(points, default_dtype(), name)
-            for points, name in zip(sets, "XZ", strict=False)
-        ]
+        points = _alike(X) if Z is None else _alike(X, Z)
+        return _gram(default_dtype(), self, *points, given=(X, Z))
 
     def on(self, columns: int | slice | Sequence[int]) -> "Kernel":
         """This kernel on some columns of X alone, given by position."""
@@ -133,6 +130,15 @@ class Kernel(Parameterized):
 
     def __rmul__(self, other: Any) -> "Kernel":
         return Product(_operands(Product, other, self))
+
+
+def _alike(*sets: Any) -> list:
+    """Checks one set of points, or two with the same columns."""
+    points = [as_inputs(X, default_dtype(), name) for X, name in zip(sets, "XZ", strict=False)]
+    if points[0].shape[1] != points[-1].shape[1]:
+        widths = " and ".join(str(X.shape[1]) for X in points)
+        raise ValueError(f"The two sets of points have {widths} columns; they must match.")
+    return points
 
 
 @Program
@@ -199,8 +205,10 @@ class Constant(Stationary):
     def features(self, X: Array) -> tuple[Array, Array]:
         return jnp.ones_like(X[:, :1]), scalar(self.variance, "variance")[None]
 
-    def modes(self, lag: Array, harmonics: int) -> list[Modes]:
-        return [Modes(0 * lag[None, None, None], self.deviation[None, None], damped=False)]
+    def modes(self, lag: Array, harmonics: int) -> list[StateSpaceModel]:
+        return [
+            StateSpaceModel(0 * lag[None, None, None], self.deviation[None, None], damped=False)
+        ]
 
 
 class Combination(Kernel):
@@ -229,6 +237,12 @@ class Combination(Kernel):
         keys = iter(jax.random.split(key, len(self.parts)))
         return self._fold(lambda part: part.random_features(next(keys), X, count))
 
+    def _of_parts(self, divided: list[Scales]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for i, (part, scales) in enumerate(zip(self.parts, divided, strict=True)):
+            found |= prefixed(f"parts.{i}", part.starting_values(scales))
+        return found
+
 
 class Sum(Combination):
     """k₁ + k₂ + ..., with the terms in `parts`."""
@@ -239,8 +253,11 @@ class Sum(Combination):
         values, variances = zip(*(part.features(X) for part in self.parts), strict=True)
         return jnp.hstack(values), jnp.hstack(variances)
 
-    def modes(self, lag: Array, harmonics: int) -> list[Modes]:
+    def modes(self, lag: Array, harmonics: int) -> list[StateSpaceModel]:
         return [group for part in self.parts for group in part.modes(lag, harmonics)]
+
+    def starting_values(self, scales: Scales) -> dict[str, Any]:
+        return self._of_parts(shares.among_terms(self.parts, scales))
 
     def __repr__(self) -> str:
         return " + ".join(map(repr, self.parts))
@@ -254,11 +271,18 @@ class Product(Combination):
     def features(self, X: Array) -> tuple[Array, Array]:
         return multiplied([part.features(X) for part in self.parts])
 
-    def modes(self, lag: Array, harmonics: int) -> list[Modes]:
+    def modes(self, lag: Array, harmonics: int) -> list[StateSpaceModel]:
         return functools.reduce(
             lambda left, right: [a.times(b) for a in left for b in right],
             (part.modes(lag, harmonics) for part in self.parts),
         )
+
+    def starting_values(self, scales: Scales) -> dict[str, Any]:
+        variance = scales.variance
+        for part in self.parts:
+            if isinstance(part, Stationary) and not shares.amplitudes(part):
+                variance = variance / jnp.where(part.variance > 0, part.variance, 1).reshape(())
+        return self._of_parts(shares.among_factors(self.parts, scales._replace(variance=variance)))
 
     def __repr__(self) -> str:
         return " * ".join(f"({p!r})" if isinstance(p, Sum) else repr(p) for p in self.parts)
@@ -306,6 +330,10 @@ class Mapped(Kernel):
     def features(self, X: Array) -> tuple[Array, Array]:
         return self.kernel.features(self.transform(X))
 
+    def starting_values(self, scales: Scales) -> dict[str, Any]:
+        inner = scales._replace(X=self.transform(scales.X))
+        return prefixed("kernel", self.kernel.starting_values(inner))
+
 
 class On(Mapped):
     """A kernel on chosen columns. Made by `Kernel.on`."""
@@ -324,7 +352,7 @@ class On(Mapped):
     def transform(self, X: Array) -> Array:
         return X[:, np.array(self.positions(X.shape[1]))]
 
-    def modes(self, lag: Array, harmonics: int) -> list[Modes]:
+    def modes(self, lag: Array, harmonics: int) -> list[StateSpaceModel]:
         return self.kernel.modes(self.transform(lag[:, None])[:, 0], harmonics)
 
     def __repr__(self) -> str:

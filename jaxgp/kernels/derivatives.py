@@ -1,13 +1,16 @@
 """The covariances of a function's derivatives, by autodiff of its kernel."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxgp.data.scales import Scales
 from jaxgp.kernels.base import Kernel, walk
 from jaxgp.kernels.radial import Matern12
+from jaxgp.parameters import prefixed
 
 
 def along(function: Callable[[Array], Array], column: Array) -> Callable[[Array], Array]:
@@ -20,18 +23,20 @@ def along(function: Callable[[Array], Array], column: Array) -> Callable[[Array]
     return derivative
 
 
-def slope_variance(kernel: Kernel, X: Array, column: Array) -> Array:
+def derivative_variance(kernel: Kernel, X: Array, column: Array) -> Array:
     """The prior variance of the derivative at each point; NaN where the kernel has a kink."""
 
     def at(x: Array, column: Array) -> Array:
-        def slope(z: Array) -> Array:
+        def derivative(z: Array) -> Array:
             return along(lambda x: kernel.cross(x, z), column)(x[None])[0, 0]
 
-        variance = along(slope, column)(x[None])
-        # Autodiff gives a kink some slope or other, but the slopes on either side give it away.
+        variance = along(derivative, column)(x[None])
+        # Autodiff gives a kink some value or other, but those on either side give it away.
         eps = jnp.finfo(x.dtype).eps
         step = eps * (jnp.abs(x) + eps) * (jnp.arange(len(x)) == column)
-        left, right = lax.stop_gradient((slope((x - step)[None]), slope((x + step)[None])))
+        left, right = lax.stop_gradient(
+            (derivative((x - step)[None]), derivative((x + step)[None]))
+        )
         allowed = 4 * step.sum() * variance + eps**0.5 * (
             jnp.abs(left) + jnp.sqrt(variance * kernel.cross(x[None], x[None])[0, 0])
         )
@@ -77,6 +82,16 @@ class Derivatives(Kernel):
             "GP(Derivatives(RBF() + Linear()))."
         )
 
+    def starting_values(self, scales: Scales) -> dict[str, Any]:
+        return prefixed("kernel", self.kernel.starting_values(scales))
+
+    def function_scales(
+        self, centre: Array, deviation: Array, widths: Array
+    ) -> tuple[Array, Array]:
+        """Those of the first output, whose size the gradients may have to tell."""
+        rise = jnp.linalg.norm(jnp.hypot(centre, deviation)[1:] * widths)
+        return centre[:1], jnp.where(deviation[:1] > 0, deviation[:1], rise)
+
 
 def split_labels(rows: Array) -> tuple[Array, Array]:
     """The points and the outputs' numbers, of rows that end in the latter."""
@@ -84,12 +99,12 @@ def split_labels(rows: Array) -> tuple[Array, Array]:
 
 
 def _observed(function: Callable[[Array], Array], rows: Array) -> Array:
-    """What rows labelled 0 for a value, and k + 1 for a slope along column k, see of a function."""
+    """A function's value in rows labelled 0, and its derivative along k in those labelled k + 1."""
     X, label = split_labels(rows)
     return jnp.where(label[:, None] == 0, function(X), along(function, label - 1)(X))
 
 
-class Slopes(Kernel):
+class StackedDerivatives(Kernel):
     """`Derivatives` on rows whose last column says which output they are."""
 
     kernel: Kernel
@@ -99,8 +114,8 @@ class Slopes(Kernel):
 
     def diagonal(self, X: Array) -> Array:
         X, label = split_labels(X)
-        slopes = slope_variance(self.kernel, X, jnp.maximum(label - 1, 0))
-        return jnp.where(label == 0, self.kernel.diagonal(X), slopes)
+        derivatives = derivative_variance(self.kernel, X, jnp.maximum(label - 1, 0))
+        return jnp.where(label == 0, self.kernel.diagonal(X), derivatives)
 
     def white(self, X: Array) -> Array:
         return jnp.where(X[:, -1] == 0, self.kernel.white(X[:, :-1]), 0)

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgp.data.scales import Scales
 from jaxgp.kernels.base import Kernel
 from jaxgp.kernels.expansions import signed_sums
 from jaxgp.linalg.primitives import inner, matmul
+from jaxgp.linalg.rows import moments
 from jaxgp.linalg.streaming import map_rows
-from jaxgp.parameters import Function, hyperparameter
+from jaxgp.parameters import Function, hyperparameter, prefixed
 from jaxgp.precision import as_dtype, cast_floats
 
 
@@ -70,6 +72,12 @@ class Features(Finite):
             )
         return values, jnp.broadcast_to(self.variance, values.shape[1:])
 
+    def starting_values(self, scales: Scales) -> dict[str, Any]:
+        """Each feature explains an equal share, if each has a variance of its own."""
+        sizes = jnp.hypot(*moments(self.features(scales.X)[0], scales.observed[:, None])) ** 2
+        total = sizes * len(sizes) if self.variance.size > 1 else sizes.sum()
+        return {"variance": scales.variance / jnp.where(total > 0, total, 1)}
+
 
 class RandomFeatures(Finite):
     """A kernel approximated by `count` random Fourier features, to about 1 / √count.
@@ -96,3 +104,6 @@ class RandomFeatures(Finite):
         kernel, points = cast_floats((self.kernel, X), self.dtype or X.dtype)
         values = kernel.random_features(jax.random.key(self.seed), points, self.count)
         return values.astype(X.dtype), jnp.full(self.count, 1 / self.count, X.dtype)
+
+    def starting_values(self, scales: Scales) -> dict[str, Any]:
+        return prefixed("kernel", self.kernel.starting_values(scales))

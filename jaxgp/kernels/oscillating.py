@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp.arrays import as_real
+from jaxgp.data.arrays import as_real
+from jaxgp.data.scales import Scales
 from jaxgp.kernels.base import Kernel, Stationary, Sum, per_column, scalar
 from jaxgp.kernels.elementary import sine
 from jaxgp.kernels.radial import RBF
-from jaxgp.linalg.modes import Modes
+from jaxgp.kernels.state_space import StateSpaceModel
 from jaxgp.linalg.primitives import inner
 from jaxgp.parameters import Mark, Marked, fixed, hyperparameter
 
@@ -52,7 +53,7 @@ class Periodic(Stationary):
         rbf, points = self._on_circles(X)
         return rbf.random_features(key, points, count)
 
-    def modes(self, lag: Array, harmonics: int) -> list[Modes]:
+    def modes(self, lag: Array, harmonics: int) -> list[StateSpaceModel]:
         # The jth harmonic has the share 2 exp(-z) Iⱼ(z) of the variance, where z = 1/lengthscale².
         z = per_column(self.lengthscale, lag[:, None], "lengthscale") ** -2
         j, k = (
@@ -66,15 +67,21 @@ class Periodic(Stationary):
         angle = j * phases(lag[:, None], self.period)[:, 0]
         return [_rotations(angle, self.deviation * jnp.exp(log_share / 2))]
 
+    def starting_values(self, scales: Scales) -> dict[str, Any]:
+        found = super().starting_values(scales)
+        if "lengthscale" in found:
+            found["lengthscale"] = found["lengthscale"].value * jnp.sqrt(scales.dimension())
+        return found
 
-def _rotations(angle: Array, deviation: Array) -> Modes:
+
+def _rotations(angle: Array, deviation: Array) -> StateSpaceModel:
     """Undamped waves: a pair of states for each row of `angle`."""
-    change = _pairs(-2 * sine(angle / 2) ** 2, sine(angle), _TURN.astype(angle.dtype))
-    return Modes(change, deviation[:, None] * np.eye(1, 2, dtype=angle.dtype), damped=False)
+    D = _pairs(-2 * sine(angle / 2) ** 2, sine(angle), _TURN.astype(angle.dtype))
+    return StateSpaceModel(D, deviation[:, None] * np.eye(1, 2, dtype=angle.dtype), damped=False)
 
 
 def _pairs(even: Array, odd: Array, generator: Array | np.ndarray) -> Array:
-    """even · I + odd · generator, as `(blocks, 2, 2, lanes)`."""
+    """even · I + odd · generator, as `(blocks, 2, 2, batch)`."""
     eye = np.eye(2, dtype=even.dtype)[..., None]
     return even[:, None, None] * eye + odd[:, None, None] * generator[..., None]
 
@@ -95,7 +102,7 @@ class Cosine(Stationary):
         angle = phases(X, self.period).sum(axis=1)
         return jnp.c_[jnp.cos(angle), jnp.sin(angle)], jnp.full(2, self.diagonal(X[:1]))
 
-    def modes(self, lag: Array, harmonics: int) -> list[Modes]:
+    def modes(self, lag: Array, harmonics: int) -> list[StateSpaceModel]:
         return [_rotations(phases(lag[:, None], self.period).T, self.deviation[None])]
 
 
@@ -152,11 +159,17 @@ class SHO(Stationary):
         spectrum = 1 / ((1 - w**2) ** 2 + (2 * damping * w) ** 2)
         return self.wave(keys[1], angle * w, spectrum / proposal)
 
-    def modes(self, lag: Array, harmonics: int) -> list[Modes]:
+    def modes(self, lag: Array, harmonics: int) -> list[StateSpaceModel]:
         damping, angle = self._scaled(lag[:, None])
         generator = damping * np.diag([1, -1]).astype(lag.dtype) + _TURN.astype(lag.dtype)
-        change = _pairs(*_damped_waves(damping, angle.T), generator)
-        return [Modes(change, self.deviation * np.eye(1, 2, dtype=lag.dtype))]
+        D = _pairs(*_damped_waves(damping, angle.T), generator)
+        return [StateSpaceModel(D, self.deviation * np.eye(1, 2, dtype=lag.dtype))]
+
+    def starting_values(self, scales: Scales) -> dict[str, Any]:
+        found = super().starting_values(scales)
+        if "period" in found:  # It forgets its phase, so the data's span does not pin its period.
+            found["period"] = found["period"]._replace(unit=0.0)
+        return found | {"quality": 2 * 10 ** (1 - 2 * jnp.abs(scales.guess.detail))}
 
 
 def SpectralMixture(

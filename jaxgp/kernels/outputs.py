@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp.kernels.base import Constant, Kernel, Product, Sum, terms, walk
-from jaxgp.kernels.derivatives import Derivatives, Slopes, split_labels
+from jaxgp.data.scales import Scales, Typical
+from jaxgp.kernels.base import Constant, Kernel, Mapped, Product, Sum, terms, walk
+from jaxgp.kernels.derivatives import Derivatives, StackedDerivatives, split_labels
 from jaxgp.kernels.expansions import multiplied, signed_sums
 from jaxgp.linalg.primitives import inner
 from jaxgp.parameters import fixed, hyperparameter
@@ -75,6 +76,14 @@ class Coregion(Kernel):
         vectors, variances = self.parts()
         return inner(vectors * variances, vectors)
 
+    def starting_values(self, scales: Scales) -> dict[str, Any]:
+        """Half of each output's variance is shared, in patterns that differ so as to part."""
+        variances, order = scales.variance * scales.shares, np.arange(self.rank)
+        deviation = jnp.sqrt(variances)[:, None] * np.ones(self.rank, variances.dtype)
+        angles = np.pi * (np.arange(self.outputs)[:, None] + 0.25) * order / self.outputs
+        mixing = deviation * np.cos(angles) * 0.6 ** (order + 1)
+        return {"mixing": Typical(mixing, deviation), "variance": variances / 2}
+
     def cross(self, X: Array, Z: Array) -> Array:
         raise TypeError(
             "Coregion describes several outputs, so it must be a factor of a term of a GP's "
@@ -115,6 +124,15 @@ class Separable(Kernel):
         return multiplied([(vectors[i], variances), self.kernel.features(X)])
 
 
+class FirstOutput(Mapped):
+    """A `stacked` kernel's first output, on plain points."""
+
+    kernel: Kernel
+
+    def transform(self, X: Array) -> Array:
+        return stack_rows(X, 1)
+
+
 def count_outputs(kernel: Kernel, columns: int) -> int | None:
     """How many correlated outputs a kernel describes, on that many columns, if any."""
     if isinstance(kernel, Derivatives):
@@ -137,7 +155,7 @@ def stacked(kernel: Kernel, X: Array) -> tuple[Kernel, Array]:
     if outputs is None:
         return kernel, X
     if isinstance(kernel, Derivatives):
-        return Slopes(kernel.kernel), stack_rows(X, outputs)
+        return StackedDerivatives(kernel.kernel), stack_rows(X, outputs)
     one: Any = np.ones((), dtype)
 
     def separate(term: Kernel) -> Kernel:

@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array
 
 from jaxgp.kernels.base import Stationary, per_column, scalar
+from jaxgp.kernels.distances import squared_distances
 from jaxgp.kernels.elementary import log1p
-from jaxgp.linalg.distances import squared_distances
-from jaxgp.linalg.modes import Modes
+from jaxgp.kernels.state_space import StateSpaceModel
 from jaxgp.linalg.primitives import matmul
 from jaxgp.parameters import hyperparameter
 
@@ -118,7 +118,7 @@ class Matern(Radial):
         squared_length, weight = _gamma(uniform, self.order + 0.5)
         return jax.lax.rsqrt(squared_length + jnp.finfo(uniform.dtype).eps ** 2), weight
 
-    def modes(self, lag: Array, harmonics: int) -> list[Modes]:
+    def modes(self, lag: Array, harmonics: int) -> list[StateSpaceModel]:
         # The states are the value and its derivatives, orthonormalised. Dense data fixes each far
         # better than the next, and in any other basis the small variances would be rounded away.
         size = self.order + 1
@@ -135,11 +135,11 @@ class Matern(Radial):
             # That difference cancels for a short step, where the rest of the series does not.
             series = sum(short**k * (1 / math.factorial(k)) for k in range(size, size + 8))
             lost = jnp.where(t < 1 / 16, decay * series, lost)
-        change = -lost * np.eye(size, dtype=lag.dtype)[..., None]
+        D = -lost * np.eye(size, dtype=lag.dtype)[..., None]
         for k in range(1, size):
             power = np.linalg.matrix_power(F, k).astype(lag.dtype)[..., None]
-            change += power * (decay * terms[k] * sum(terms[: size - k]))
-        return [Modes(change[None], self.deviation * np.eye(1, size, dtype=lag.dtype))]
+            D += power * (decay * terms[k] * sum(terms[: size - k]))
+        return [StateSpaceModel(D[None], self.deviation * np.eye(1, size, dtype=lag.dtype))]
 
 
 class Matern12(Matern):

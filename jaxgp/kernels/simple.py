@@ -1,15 +1,16 @@
 """White noise and the dot-product kernels."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgp.data.scales import Scales
 from jaxgp.kernels.base import Kernel, Stationary, per_column, scalar
 from jaxgp.kernels.expansions import multiplied, signed_sums
-from jaxgp.linalg.modes import Modes
+from jaxgp.kernels.state_space import StateSpaceModel
 from jaxgp.linalg.primitives import inner
 from jaxgp.parameters import hyperparameter
 
@@ -36,7 +37,7 @@ class White(Stationary):
     def features(self, X: Array) -> tuple[Array, Array]:
         return X[:, :0], X[0, :0]
 
-    def modes(self, lag: Array, harmonics: int) -> list[Modes]:
+    def modes(self, lag: Array, harmonics: int) -> list[StateSpaceModel]:
         return []
 
 
@@ -103,3 +104,7 @@ class Polynomial(DotProduct):
         )
         planes = self._planes(keys[1], X, levels.size).reshape(len(X), *shape)
         return jnp.prod(levels + planes, axis=1)
+
+    def starting_values(self, scales: Scales) -> dict[str, Any]:
+        root = scales.variance ** (1 / self.degree)
+        return super().starting_values(scales._replace(variance=root / 2))

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxgp.linalg.primitives import matmul, native_cholesky, native_solve
 
 
-def is_benign(roots: Array, diagonal: Array) -> Array:
+def is_well_conditioned(roots: Array, diagonal: Array) -> Array:
     """Whether a factor's inverse can stand in for solves, from its diagonal and its matrix's."""
     return jnp.all(roots**2 > jnp.finfo(roots.dtype).eps ** 0.3 * diagonal)
 

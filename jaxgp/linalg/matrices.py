@@ -40,20 +40,20 @@ class Symmetric(eqx.Module):
         """
         return None
 
-    def live(self) -> Array | None:
+    def observed(self) -> Array | None:
         """Which rows count. The others behave as rows of the identity."""
         return None
 
     def pivots(self, level: Array) -> Array:
         """The diagonal with `level · scale` added, and 1 in rows that do not count."""
-        diagonal, live = self.diagonal() + level * self.scale(), self.live()
-        return diagonal if live is None else jnp.where(live, diagonal, 1)
+        diagonal, observed = self.diagonal() + level * self.scale(), self.observed()
+        return diagonal if observed is None else jnp.where(observed, diagonal, 1)
 
     def span(self, tile: Array | int, side: int, n: int) -> Span:
         """The rows of one tile of a matrix of `n` rows."""
         index = tile * side + jnp.arange(side, dtype=jnp.int32)
-        inside, live = slice(None) if side == n else jnp.minimum(index, n - 1), self.live()
-        return Span(index, inside, (index < n) & (True if live is None else live[inside]))
+        inside, observed = slice(None) if side == n else jnp.minimum(index, n - 1), self.observed()
+        return Span(index, inside, (index < n) & (True if observed is None else observed[inside]))
 
     def off_diagonal(self, rows: Span, columns: Span) -> Array:
         """A block, but 0 on the diagonal and in rows and columns that do not count."""
@@ -70,7 +70,7 @@ class Symmetric(eqx.Module):
         """The same matrix, computed."""
         whole = slice(None)
         entries = self.block(whole, whole)
-        return Explicit(entries, self.diagonal(), self.scale(), self.live(), self.limit())
+        return Explicit(entries, self.diagonal(), self.scale(), self.observed(), self.limit())
 
 
 class Explicit(Symmetric):
@@ -91,7 +91,7 @@ class Explicit(Symmetric):
     def scale(self) -> Array:
         return self.size
 
-    def live(self) -> Array | None:
+    def observed(self) -> Array | None:
         return self.mask
 
     def limit(self) -> Array | None:

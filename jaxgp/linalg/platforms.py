@@ -23,8 +23,8 @@ class Plan(NamedTuple):
         batch: The largest matrix for which a batched routine beats a loop.
         solve: The largest triangular system that is solved in one call.
         entries: How many kernel values are computed at a time when rows are streamed.
-        lanes: How many matrix entries are filtered side by side, over all stretches of a series.
-        lanes_per_root: The most stretches that a series of length n is cut into, over √n.
+        filtered: How many matrix entries are filtered side by side, over all chunks of a series.
+        chunks_per_root: The most chunks that a series of length n is cut into, over √n.
     """
 
     whole: int
@@ -35,8 +35,8 @@ class Plan(NamedTuple):
     batch: int
     solve: int
     entries: int
-    lanes: int
-    lanes_per_root: int
+    filtered: int
+    chunks_per_root: int
 
 
 _GPU = Plan(
@@ -48,8 +48,8 @@ _GPU = Plan(
     batch=512,
     solve=2**31,
     entries=2**26,
-    lanes=2**20,
-    lanes_per_root=32,
+    filtered=2**20,
+    chunks_per_root=32,
 )
 PLANS = {
     "default": _GPU,
@@ -64,8 +64,8 @@ PLANS = {
         batch=0,  # Batched LAPACK calls can deadlock in JAX 0.10.
         solve=2**31,
         entries=2**17,
-        lanes=12_000,
-        lanes_per_root=2,
+        filtered=12_000,
+        chunks_per_root=2,
     ),
 }
 
@@ -73,8 +73,8 @@ PLANS = {
 LONG_SUM = 100_000
 
 
-def strip_rows(n: int) -> int:
-    """The height of a stored factor's strips. It sets shapes, so all platforms share it."""
+def block_rows(n: int) -> int:
+    """The height of a stored factor's block rows. It sets shapes, so all platforms share it."""
     return n if n <= 512 else even_split(n, max(384, -(-n // 6)))
 
 

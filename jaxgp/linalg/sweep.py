@@ -18,7 +18,7 @@ from jaxgp.linalg.blocks import (
     invert_by_elimination,
     invert_by_halves,
     invert_by_solving,
-    is_benign,
+    is_well_conditioned,
 )
 from jaxgp.linalg.matrices import Symmetric
 from jaxgp.linalg.platforms import Tiling
@@ -128,13 +128,20 @@ def _factor_pivot(pivot: Array, diagonal: Array, cut: Tiling, invert: bool) -> t
 
     if not cut.eliminate:
         L = native_cholesky(pivot)
-        V, benign = invert_by_halves(L.T, cut.leaf), is_benign(jnp.diagonal(L), diagonal)
-        return L, lax.cond(benign, lambda: V, lambda: invert_by_solving(L.T)), benign
+        V, well_conditioned = (
+            invert_by_halves(L.T, cut.leaf),
+            is_well_conditioned(jnp.diagonal(L), diagonal),
+        )
+        return (
+            L,
+            lax.cond(well_conditioned, lambda: V, lambda: invert_by_solving(L.T)),
+            well_conditioned,
+        )
     V = invert_by_elimination(pivot, cut.leaf)
-    benign = is_benign(1 / jnp.diagonal(V), diagonal)
-    # Of a benign L, inversion reads only the diagonal.
+    well_conditioned = is_well_conditioned(1 / jnp.diagonal(V), diagonal)
+    # Of a well-conditioned L, inversion reads only the diagonal.
     L = jnp.diag(1 / jnp.diagonal(V)) if invert else jnp.tril(matmul(pivot, V))
-    return *lax.cond(benign, lambda: (L, V), by_solving), benign
+    return *lax.cond(well_conditioned, lambda: (L, V), by_solving), well_conditioned
 
 
 def _sweep_pivot(k: Any, swept: Swept, diagonal: Array, cut: Tiling, invert: bool) -> Swept:
@@ -143,7 +150,7 @@ def _sweep_pivot(k: Any, swept: Swept, diagonal: Array, cut: Tiling, invert: boo
     count, side = diagonal.shape
     columns, rows = (index.tolist() for index in np.triu_indices(count))
     pivot = _get(tiles, _position(k, k, count))
-    L, V, benign = _factor_pivot(pivot, _get(diagonal, k), cut, invert)
+    L, V, well_conditioned = _factor_pivot(pivot, _get(diagonal, k), cut, invert)
 
     def apart(*operands: Array) -> tuple[Array, ...]:
         """Keeps XLA from merging products that share an operand, which it does by copying."""
@@ -160,7 +167,7 @@ def _sweep_pivot(k: Any, swept: Swept, diagonal: Array, cut: Tiling, invert: boo
         return panel, divide(_get(R, k).T)
 
     panel, whitened = lax.cond(
-        benign,
+        well_conditioned,
         lambda: divided(lambda B: matmul(*apart(B, V))),
         lambda: divided(lambda B: native_solve(L.T, B)),
     )

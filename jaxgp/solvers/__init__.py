@@ -1,10 +1,28 @@
 """Ways to compute with a Gaussian process. Pass one as `GP(kernel, solver=...)`."""
 
-from jaxgp.solvers.base import Solver
-from jaxgp.solvers.dense import Dense
-from jaxgp.solvers.inducing import Inducing
-from jaxgp.solvers.iterative import Iterative
-from jaxgp.solvers.state_space import StateSpace
-from jaxgp.solvers.weight_space import WeightSpace
+from jaxgp.solvers.base import Cost, Resolution, Solver, map_points
+from jaxgp.solvers.dense.solver import Dense
+from jaxgp.solvers.expansion import KernelExpansion
+from jaxgp.solvers.iterative.solver import Iterative
+from jaxgp.solvers.low_rank.inducing import Inducing
+from jaxgp.solvers.low_rank.weight_space import WeightSpace
+from jaxgp.solvers.problem import Problem
+from jaxgp.solvers.state import PathwiseUpdate, Query, State
+from jaxgp.solvers.state_space.solver import StateSpace
 
-__all__ = ["Dense", "Inducing", "Iterative", "Solver", "StateSpace", "WeightSpace"]
+__all__ = [
+    "Cost",
+    "Dense",
+    "Inducing",
+    "Iterative",
+    "KernelExpansion",
+    "PathwiseUpdate",
+    "Problem",
+    "Query",
+    "Resolution",
+    "Solver",
+    "State",
+    "StateSpace",
+    "WeightSpace",
+    "map_points",
+]

@@ -1,5 +1,6 @@
 """What a solver is handed."""
 
+import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
@@ -15,8 +16,10 @@ class Problem(Module):
         kernel: Gives K.
         X: The inputs, of shape `(n, d)`. Masked rows hold harmless values.
         residual: The outputs less the prior mean, of shape `(n, p)`. Masked rows hold 0.
-        noise: The noise variances, of shape `(n,)`; for the solvers in `outputs`, `(n, p)`.
-        mask: Which rows are observed, in the shape of `noise`, or None for all.
+        noise: The noise variances, of shape `(n,)`.
+        mask: Which rows are observed, of shape `(n,)`, or None for all.
+        stacked: How many rows each point has. Several are its correlated outputs, in turn.
+        is_isotopic: Whether every such point has all of its rows or none, with the same noises.
     """
 
     kernel: Kernel
@@ -24,9 +27,11 @@ class Problem(Module):
     residual: Array
     noise: Array
     mask: Array | None
+    stacked: int = eqx.field(static=True, default=1)
+    is_isotopic: bool = eqx.field(static=True, default=False)
 
     @property
-    def live(self) -> Array:
+    def observed(self) -> Array:
         """The mask, which is all true if there is none."""
         return jnp.ones(self.noise.shape, bool) if self.mask is None else self.mask
 
@@ -37,6 +42,15 @@ class Problem(Module):
     def term(self, index: int | None) -> Kernel:
         """One term of the kernel's sum, or the whole kernel."""
         return self.kernel if index is None else terms(self.kernel)[index]
+
+    def cross(self, X: Array, term: int | None = None) -> Array:
+        """The covariances of other points with the rows, as `(m, n)`; 0 with masked ones."""
+        values = self.term(term).cross(X, self.X)
+        return values if self.mask is None else values * self.mask
+
+    def matrix(self) -> Array:
+        """K + diag(noise) in memory, with rows of the identity in place of masked ones."""
+        return self.covariance().dense(jnp.zeros((), self.X.dtype))
 
     def covariance(self, *, unwrap: bool = True, limit: Array | None = None) -> "Covariance":
         """K + diag(noise). With `unwrap`, a network runs once a row here, and not once a tile."""
@@ -53,7 +67,7 @@ class Problem(Module):
     def is_noise_free(self, below: float = 0.0) -> Array:
         """Whether some row's noise is no more than this share of its prior variance."""
         noise = self.noise + self.kernel.white(self.X)
-        return jnp.any(self.live & (noise <= below * self.kernel.diagonal(self.X)))
+        return jnp.any(self.observed & (noise <= below * self.kernel.diagonal(self.X)))
 
 
 class Covariance(Symmetric):
@@ -79,11 +93,11 @@ class Covariance(Symmetric):
         return jnp.sum(variances, where=self.mask) / self.mask.sum(dtype=self.X.dtype).clip(1)
 
     def scale(self) -> Array:
-        # Rows may be outputs or slopes, in units of their own.
+        # Rows may be outputs or derivatives, in units of their own.
         variances = self.kernel.diagonal(self.X)
         return jnp.where(variances > 0, variances, self.mean_variance())
 
-    def live(self) -> Array | None:
+    def observed(self) -> Array | None:
         return self.mask
 
     def limit(self) -> Array | None:

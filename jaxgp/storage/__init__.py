@@ -9,13 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxgp.arrays import is_traced
-from jaxgp.inference.posterior import Posterior
-from jaxgp.model import GP
+from jaxgp import GP, Fit, Posterior
+from jaxgp.extend import is_traced
 from jaxgp.storage import archive, probes, version_1
 from jaxgp.storage.archive import Refusal
 from jaxgp.storage.nodes import Reader, Writer
-from jaxgp.tuning.fit import Fit
 
 VERSION = 2
 

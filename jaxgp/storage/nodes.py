@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgp.model import GP
-from jaxgp.modules import evolve
-from jaxgp.parameters import Function, Mark, Marked, Parameterized, Role, as_leaf
+from jaxgp import GP
+from jaxgp.extend import Function, Mark, Marked, Parameterized, as_leaf, evolve
 from jaxgp.storage.archive import Refusal
 from jaxgp.storage.tags import TAGS, Tag
 
@@ -165,7 +164,7 @@ class Reader:
 
     def _hyperparameter(self, node: dict, like: Any, where: str) -> Marked:
         found = self._entries(node, vars(like.mark) if isinstance(like, Marked) else None, where)
-        role: Role = "positive" if found.get("positive") else "real"
+        role: Any = "positive" if found.get("positive") else "real"
         unset, fixed = (bool(found.get(name)) for name in ("unset", "fixed"))
         mark = Mark(role, unset, fixed, found.get("bounds"), found.get("prior"))
         return Marked(found["value"], mark)

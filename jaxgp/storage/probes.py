@@ -11,11 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp.kernels.outputs import stacked
-from jaxgp.model import GP
-from jaxgp.precision import FLOAT32, Program
+from jaxgp import GP, log_prior
+from jaxgp.extend import Program, arguments_of, each, stacked
 from jaxgp.storage.archive import Refusal
-from jaxgp.transforms import log_prior
 
 # Points also go these shares of the way from one row to the next, to show any lengthscale.
 _SHARES = np.array([0, 1e-3, 0.03, 0.3])[:, None, None]
@@ -24,10 +22,12 @@ _SHARES = np.array([0, 1e-3, 0.03, 0.3])[:, None, None]
 @Program
 def _evaluate(gp: GP, X: Array) -> dict[str, Array]:
     kernel, rows = stacked(gp.kernel, X)
-    y, f = jnp.meshgrid(jnp.array([0.5, 1, 2], X.dtype), jnp.array([-0.7, 0.2, 1.3], X.dtype))
+    y = jnp.tile(jnp.array([0.5, 1, 2], X.dtype), 3)[:, None]
+    f = jnp.linspace(-0.7, 1.3, len(y) * gp.likelihood.latents, dtype=X.dtype).reshape(len(y), -1)
+    per_row = {name: value.ravel()[:1, None] for name, value in arguments_of(gp.likelihood).items()}
     found = {
         "kernel": kernel.square(rows),
-        "likelihood": gp.likelihood.log_density(y, f, jnp.ones_like(y)),
+        "likelihood": each(gp.likelihood, "log_density", per_row, y, f, jnp.ones_like(y)),
         "prior": jnp.asarray(log_prior(gp), X.dtype),
     }
     parts = {"mean": gp.mean, "noise": gp.noise_variance}
@@ -68,7 +68,7 @@ def require_same(obj: Any, probe: dict[str, Any]) -> None:
     """Refuses a loaded model that does not reproduce what `record` found."""
     found = _values(_model_and_rows(obj)[0], probe["X"])
     for name, saved in probe["values"].items():
-        tolerance = 1e-3 if FLOAT32 in (saved.dtype, found[name].dtype) else 1e-5
+        tolerance = 1e-3 if np.float32 in (saved.dtype, found[name].dtype) else 1e-5
         size = np.ptp(finite) if (finite := saved[np.isfinite(saved)]).size else 0
         is_same = found[name].shape == saved.shape and np.allclose(
             found[name], saved, tolerance, tolerance * size, equal_nan=True

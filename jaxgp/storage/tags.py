@@ -8,20 +8,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxgp import kernels, likelihoods, means, noise, rounding, solvers
-from jaxgp.data import Data
-from jaxgp.inference.evidence import require_room, require_success
-from jaxgp.inference.posterior import Posterior, condition
-from jaxgp.kernels.base import On
-from jaxgp.kernels.custom import FromFunction
-from jaxgp.model import GP
-from jaxgp.modules import evolve
-from jaxgp.parameters import Function, Marked, as_leaf
-from jaxgp.precision import FLOAT64, enabled, exemplar
-from jaxgp.tuning.fit import Fit
+from jaxgp import GP, Fit, Laplace, Posterior, kernels, likelihoods, means, noise, solvers
+from jaxgp.extend import Data, Function, Marked, as_leaf, evolve
 
 
 class Tag(NamedTuple):
@@ -63,21 +53,7 @@ def _around(kind: type) -> Callable[..., Any]:
 
 
 def _posterior(gp: GP, X: Any, y: Any, size: Any = None, columns: Any = None, **rows: Any) -> Any:
-    def conditioned(gp: GP, data: Data) -> Posterior:
-        if data.X.ndim > 2:
-            return jax.vmap(conditioned)(gp, data)
-        require_room(gp, data, len(data.X))
-        return condition(gp, data, None, None, columns, ())
-
-    dtype, mask = gp.compute_dtype, rows.pop("mask", None)
-    if X.ndim == 2:
-        X = rounding.cast_points(X, dtype, "X", None if mask is None else mask.any(axis=1))
-    X, y, rows = jax.tree.map(lambda array: rounding.cast(array, dtype), (X, y, rows))
-    with enabled(dtype):
-        result = conditioned(gp, Data(X, y, mask=mask, **rows))
-    require_success(gp, result.state.evidence)
-    used = None if size is None else jnp.asarray(size)
-    return evolve(result, used=used, exemplar=np.tile(exemplar(), (*X.shape[:-2], 1)))
+    return Posterior.from_data(gp, Data(X, y, **rows), size, columns)
 
 
 def _of_posterior(posterior: Posterior) -> dict[str, Any]:
@@ -94,7 +70,7 @@ def _fit(
 ) -> Fit:
     codes = np.vectorize(Fit.STATUSES.index, [np.int32])(status)
     limited = np.broadcast_to(at_precision_limit, codes.shape)
-    with enabled(FLOAT64):
+    with jax.enable_x64(True):
         return Fit(posterior, *jax.device_put((codes, steps, history, at_bounds, limited)))
 
 
@@ -102,14 +78,15 @@ def _of_fit(fit: Fit) -> dict[str, Any]:
     return {"status": np.asarray(fit.status).tolist(), "history": fit.trace}
 
 
-def _of_columns(kernel: On) -> dict[str, Any]:
+def _of_columns(kernel: kernels.On) -> dict[str, Any]:
     return {"columns": slice(*kernel.columns) if kernel.is_slice else kernel.columns}
 
 
 TAGS = {
-    "GP": Tag(GP, "kernel noise_variance mean solver likelihood dtype", _model),
+    "GP": Tag(GP, "kernel noise_variance mean solver likelihood inference dtype", _model),
+    "Laplace": Tag(Laplace),
     "Posterior": Tag(
-        Posterior, "gp X y y_var mask exposure size columns", _posterior, _of_posterior
+        Posterior, "gp X y y_var mask arguments size columns", _posterior, _of_posterior
     ),
     "Fit": Tag(Fit, "posterior status steps history at_bounds at_precision_limit", _fit, _of_fit),
     "function": Tag(Function, "function parameters", _function, _of_function),
@@ -133,9 +110,9 @@ TAGS = {
     "kernels.Sum": Tag(kernels.Sum, "parts"),
     "kernels.Product": Tag(kernels.Product, "parts"),
     "kernels.on": Tag(
-        On, "kernel columns", lambda kernel, columns: kernel.on(columns), _of_columns
+        kernels.On, "kernel columns", lambda kernel, columns: kernel.on(columns), _of_columns
     ),
-    "kernels.from_function": Tag(FromFunction, "function"),
+    "kernels.from_function": Tag(kernels.FromFunction, "function"),
     "means.Constant": Tag(means.Constant, "value"),
     "means.Linear": Tag(means.Linear, "slope intercept center"),
     "noise.Interpolated": Tag(noise.Interpolated, "knots column variance center span"),

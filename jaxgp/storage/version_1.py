@@ -8,12 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxgp.inference.posterior import Posterior, condition
-from jaxgp.modules import evolve
-from jaxgp.parameters import slots
-from jaxgp.precision import FLOAT32
+from jaxgp import Posterior, solvers
+from jaxgp.extend import Program, evolve, prepared, slots
 from jaxgp.storage.archive import Refusal
-from jaxgp.tuning.starts import place
 
 # Other classes had the names that are now their tags.
 _TAGS = {
@@ -25,6 +22,7 @@ _TAGS = {
     "kernels.FromFunction": "kernels.from_function",
     "likelihoods.FromFunction": "likelihoods.from_function",
 }
+_FLOAT32, _prepared = np.dtype(np.float32), Program(prepared)
 _STATUSES = np.array(["max_steps", "converged", "stalled", "non_finite", "interrupted"])
 
 
@@ -44,7 +42,7 @@ class Migration:
         self.arrays = dict(arrays)
         self._origin: np.ndarray | None = None
         floats = [array.dtype for array in arrays.values() if array.dtype.kind == "f"]
-        self._was_float32 = all(dtype == FLOAT32 for dtype in floats)
+        self._was_float32 = all(dtype == _FLOAT32 for dtype in floats)
         try:
             self.node = self._convert(node)
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
@@ -90,11 +88,12 @@ class Migration:
         return arguments
 
     def _data(self, fields: dict[str, Any]) -> dict[str, Any]:
-        self._was_float32 = self.arrays[fields["X"]["array"]].dtype == FLOAT32
+        self._was_float32 = self.arrays[fields["X"]["array"]].dtype == _FLOAT32
         origin, level = fields.get("origin"), fields.get("level")
         self._origin = origin and self.arrays[origin["array"]]
-        rows = {name: fields.get(name) for name in ("y_var", "mask", "exposure")}
+        rows = {name: fields.get(name) for name in ("y_var", "mask")}
         return rows | {
+            "arguments": {"dict": {k: fields[k] for k in ["exposure"] if fields.get(k)}},
             "X": self._restored(fields["X"], origin),
             "y": self._restored(fields["y"], level),
         }
@@ -116,9 +115,9 @@ class Migration:
         gp, data = obj.prior, obj.data
         if self._origin.any() and any(slot.mark.role == "center" for slot in slots(gp.kernel)):
             return obj  # float32 cannot evaluate such a kernel without its offset.
-        rows = evolve(data, X=np.asarray(data.X) - self._origin)
-        solver = place(evolve(gp, dtype=FLOAT32), rows).solver
-        if solver is gp.solver:
+        if getattr(gp.solver, "points", ()) is not None:
             return obj
-        gp = evolve(gp, solver=solver.moved(lambda Z: np.asarray(Z, float) + self._origin))
-        return evolve(condition(gp, data, None, None, obj.columns, ()), used=obj.used)
+        rows = evolve(data, X=np.asarray(data.X) - self._origin)
+        chosen = _prepared(_FLOAT32, evolve(gp, dtype=_FLOAT32), rows).solver
+        solver = solvers.map_points(lambda Z: np.asarray(Z, float) + self._origin, chosen)
+        return Posterior.from_data(evolve(gp, solver=solver), data, obj.used, obj.columns)

@@ -1,1 +1,1 @@
-"""Finding hyperparameters: starting values, the optimiser, and the record of a fit."""
+"""Finding hyperparameters: a schedule of stages, and one minimiser that runs each."""

@@ -5,15 +5,14 @@ from typing import Any, ClassVar
 import numpy as np
 from jax import Array
 
-from jaxgp.arrays import is_traced
+from jaxgp.data.arrays import is_traced
+from jaxgp.data.rounding import USE_FLOAT64
 from jaxgp.inference.posterior import Posterior
-from jaxgp.kernels import Coregion, Derivatives, Features, Kernel, RandomFeatures
-from jaxgp.kernels.base import Combination, On
+from jaxgp.kernels.columns import columns_seen
 from jaxgp.model import GP
 from jaxgp.modules import Module
 from jaxgp.parameters import show, slots
 from jaxgp.precision import FLOAT32, for_caller
-from jaxgp.rounding import USE_FLOAT64
 from jaxgp.tuning.optimizers import CONVERGED, STATUSES
 
 _REASONS = {
@@ -114,13 +113,13 @@ class Fit(Module):
         width = self.posterior.data.X.shape[1]
         names = self.posterior.columns or tuple(map(str, range(width)))
         gp = self.posterior.prior
-        columns = _columns_seen(gp.kernel, names) | {id(gp.mean): names}
+        columns = columns_seen(gp, names)
         rows = []
         for name, value, mark, owner in slots(gp):
             if name == "noise_variance" and not gp.likelihood.has_noise:
                 continue
             kind = "" if isinstance(owner, GP) else type(owner).__name__
-            sides, labels = np.asarray(self.at_bounds.get(name, 0)), columns.get(id(owner), ())
+            sides, labels = np.asarray(self.at_bounds.get(name, 0)), columns.get(name) or ()
             entries = [(name, value, sides)]
             if value.shape == (len(labels),) and len(labels) <= 64:
                 sides = np.broadcast_to(sides, value.shape)
@@ -138,16 +137,3 @@ class Fit(Module):
                 text = ", ".join(remark for remark, holds in remarks.items() if holds)
                 rows.append((label, kind, show(np.asarray(entry)), text))
         return rows
-
-
-def _columns_seen(kernel: Kernel, names: tuple[str, ...]) -> dict[int, tuple[str, ...]]:
-    """The names of the columns that each part of a kernel works on, by the part's identity."""
-    if isinstance(kernel, On):
-        return _columns_seen(kernel.kernel, tuple(names[i] for i in kernel.positions(len(names))))
-    if isinstance(kernel, Derivatives | RandomFeatures):
-        return _columns_seen(kernel.kernel, names)
-    if isinstance(kernel, Coregion | Features):
-        return {}
-    if isinstance(kernel, Combination):
-        return {k: v for part in kernel.parts for k, v in _columns_seen(part, names).items()}
-    return {id(kernel): names}

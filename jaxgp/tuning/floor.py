@@ -34,14 +34,14 @@ def _noise(gp: GP) -> tuple[Array, Mark] | None:
 def _floor(gp: GP, data: Data) -> Array:
     """What `noise_variance` must supply of the least noise, after `y_var` and any `White` term."""
     data = data.cleaned()
-    X, live = data.X[:: -(-len(data.X) // _ROWS)], data.observed()
+    X, observed = data.X[:: -(-len(data.X) // _ROWS)], data.observed()
     kernel, rows = stacked(gp.kernel, X)
     prior, white = (a.reshape(len(X), -1) for a in (kernel.diagonal(rows), kernel.white(rows)))
-    count = live.any(axis=1).sum(dtype=X.dtype) * prior.shape[1]
-    floor = gp.solver.least_noise(count) * prior.mean(axis=0) - white.min(axis=0)
+    count = observed.any(axis=1).sum(dtype=X.dtype) * prior.shape[1]
+    floor = gp.solver.resolution(count).noise * prior.mean(axis=0) - white.min(axis=0)
     if data.y_var is not None:
-        known, live = jnp.broadcast_arrays(data.y_var, live)
-        floor -= jnp.min(known, axis=0, where=live, initial=jnp.inf)
+        known, observed = jnp.broadcast_arrays(data.y_var, observed)
+        floor -= jnp.min(known, axis=0, where=observed, initial=jnp.inf)
     floor, noise = jnp.where(floor > 0, floor, 0), gp.noise_variance
     return floor if not callable(noise) and noise.shape == floor.shape else floor.max()
 

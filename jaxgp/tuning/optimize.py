@@ -1,10 +1,11 @@
 """`optimize_hyperparams`: from a model and raw data to a fit."""
 
+import inspect
+import itertools
 import sys
-import time
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,115 +16,116 @@ from jax import Array
 from jaxtyping import ArrayLike
 from tqdm import tqdm
 
-from jaxgp import arrays
-from jaxgp.arrays import beside
-from jaxgp.data import Data, bucket
-from jaxgp.inference.evidence import log_marginal_likelihood, prepare, require_success
+from jaxgp.data import Data, arrays
+from jaxgp.data.rounding import USE_FLOAT64
+from jaxgp.inference.evidence import log_marginal_likelihood, require_success
 from jaxgp.inference.posterior import condition
-from jaxgp.kernels.outputs import count_outputs
-from jaxgp.model import GP
+from jaxgp.model import GP, admit
 from jaxgp.modules import evolve
 from jaxgp.parameters import slots
 from jaxgp.precision import enabled, is_bare, program
-from jaxgp.rounding import USE_FLOAT64
-from jaxgp.solvers import Dense
-from jaxgp.tuning import heats
+from jaxgp.solvers import protocols
 from jaxgp.tuning.fit import Fit
 from jaxgp.tuning.floor import floored, on_floor
+from jaxgp.tuning.minimize import OptimizerState, leader, minimize
+from jaxgp.tuning.multistart import first_stage, next_stage
+from jaxgp.tuning.objective import Objective
 from jaxgp.tuning.optimizers import CONVERGED, INTERRUPTED, NON_FINITE, STALLED
-from jaxgp.tuning.race import Course, Rules, Runner, advance, leader
-from jaxgp.tuning.starts import place
+from jaxgp.tuning.schedule import Options, padded_rows, schedule
+from jaxgp.tuning.starts import initialized
 
-# The seconds between returns to Python, where Ctrl-C and the progress bar are served.
-_PAUSE = 0.2
+# For a stochastic objective, unless the caller names another.
+_ADAM = optax.adam(0.1)
+
+
+class _Outcome(NamedTuple):
+    """The tuned model, and the other fields of a `Fit`."""
+
+    gp: GP
+    status: Any
+    steps: Any
+    trace: Any
+    at_bounds: dict[str, Array]
+    at_precision_limit: Any = False
 
 
 @jax.jit
-def _result(course: Course, runners: Runner) -> tuple:
-    """The tuned model, and the rest of a `Fit`."""
-    best = leader(runners)
-    gp, sides = course.space.decode(best.search.best), course.space.at_bounds(best.search.best)
-    held = on_floor(gp, course.data)
+def _outcome(objective: Objective, states: OptimizerState) -> _Outcome:
+    space, data, (_, progress, steps, history) = objective.space, objective.data, leader(states)
+    gp, sides = space.decode(progress.best), space.at_bounds(progress.best)
+    held = on_floor(gp, data)
     sides |= {k: jnp.where(held[k], -1, sides[k]) for k in held.keys() & sides.keys()}
     limited = jnp.array([where.any() for where in held.values()], bool).any()
-    tuned = floored(gp, course.data, fixed_too=False)
-    return tuned, best.search.status, best.steps, best.history, sides, limited
+    tuned = floored(gp, data, fixed_too=False)
+    return _Outcome(tuned, progress.status, steps, history, sides, limited)
 
 
-def _run(course: Course, runners: Runner, bar: tqdm | None) -> tuple[Runner, bool]:
-    """Runs a race to its end, or until Ctrl-C; the flag says which."""
-    if arrays.is_traced(course, runners):
-        return advance(course, runners, np.iinfo(np.int32).max)[0], False
-    budget = max(1, min(64, int(2e9 / len(course.data.X) ** 3)))
-    try:
-        while True:
-            began = time.perf_counter()
-            ahead, is_on = advance(course, runners, np.int32(budget))
-            is_on, runners = bool(is_on), ahead
-            if not is_on:
-                return runners, False
-            if bar is not None and not bar.disable:
-                bar.set_postfix(best=f"{-np.min(runners.search.loss):.2f}", refresh=False)
-                bar.update(budget)
-            if jax.process_count() == 1:  # Hosts must take the same steps, whatever their clocks.
-                pace = _PAUSE / (time.perf_counter() - began)
-                budget = int(np.clip(budget * pace, 1, 4 * budget))
-    except KeyboardInterrupt:
-        return runners, True
-
-
-def _race(gp: GP, data: Data, key: Any, rules: Rules, bar: tqdm | None) -> tuple[tuple, bool]:
-    """The `_result` of all the heats, and whether Ctrl-C cut them short."""
-    points, interrupted = None, False
-    if size := gp.solver.pilot_rows(len(data.X)):
-        if outputs := count_outputs(gp.kernel, data.X.shape[1]):  # Each row is that many to Dense.
-            size = min(size, max(4096 // outputs, 16))
-        pilot, sampled = evolve(gp, solver=Dense()), size < len(data.X)
-        if not all(slot.mark.fixed for slot in slots(pilot)):
-            sample = heats.sample_rows(data, size) if sampled else data
-            (pilot, *_), interrupted = _race(pilot, sample, None, Rules(None, None, 100, 0), bar)
-        pilot = evolve(pilot, solver=gp.solver)
-        course, runners = heats.after_pilot(data.X.dtype, pilot, data, key, rules, sampled)
-    else:
-        is_default = rules.optimizer is None and rules.objective is None
-        size = heats.sample_size(len(data.X)) if is_default and gp.solver.is_cubic else None
-        course, runners, points = heats.first_race(data.X.dtype, gp, data, key, rules, size)
-    if not interrupted:
-        runners, interrupted = _run(course, runners, bar)
-    if points is not None and not interrupted:
-        course, runners = heats.final(gp, data, course, runners, points, rules)
-        runners, interrupted = _run(course, runners, bar)
-    return _result(course, runners), interrupted
+def _run_schedule(gp: GP, data: Data, key: Any, options: Options, bar: tqdm | None) -> _Outcome:
+    """Runs each stage in turn. After Ctrl-C, later ones only hand on the best point so far."""
+    (rows, columns), interrupted = data.X.shape, False
+    for _, group in itertools.groupby(schedule(gp, rows, columns, options), lambda s: s.warm_rows):
+        stages = list(group)  # They have the same solver, so they share their starting points.
+        settings = stages[0], stages[-1].options
+        objective, states, candidates = first_stage(data.X.dtype, gp, data, key, *settings)
+        for index, stage in enumerate(stages):
+            if index:
+                objective, states = next_stage(objective, states, candidates, stage)
+            if not interrupted:
+                states, interrupted = minimize(objective, states, bar)
+        outcome = _outcome(objective, states)
+        gp = evolve(outcome.gp, solver=gp.solver)
+    return outcome._replace(status=jnp.int32(INTERRUPTED)) if interrupted else outcome
 
 
 @program(static=(3,))
-def _traced_race(gp: GP, data: Data, key: Any, rules: Rules) -> tuple:
-    return _race(*jax.lax.stop_gradient((gp, data)), key, rules, None)[0]
+def _tune_traced(gp: GP, data: Data, key: Any, options: Options) -> _Outcome:
+    return _run_schedule(*jax.lax.stop_gradient((gp, data)), key, options, None)
 
 
-def _bare_race(gp: GP, data: Data, key: Any, rules: Rules, progress: bool | None) -> tuple:
+def _tune(gp: GP, data: Data, key: Any, options: Options, bar: tqdm) -> _Outcome:
+    """A fit that runs into what its solver's settings can represent goes on with finer ones."""
+    first = _run_schedule(gp, data, key, options, bar)
+    if int(first.status) != STALLED:
+        return first
+    finer = protocols.suited_to(first.gp.solver, first.gp.kernel)
+    if eqx.tree_equal(finer, first.gp.solver):
+        return first
+    rest = _tune(evolve(first.gp, solver=finer), data, key, options, bar)
+    trace = np.maximum.accumulate(
+        np.append(np.asarray(first.trace)[: int(first.steps)], rest.trace)
+    )
+    return rest._replace(steps=first.steps + rest.steps, trace=jnp.asarray(trace))
+
+
+def _progress_bar(progress: bool | None) -> tqdm:
     shown = progress if progress is not None else "ipykernel" in sys.modules or sys.stderr.isatty()
     delay = 0 if progress else 2
-    with (
-        tqdm(desc="Tuning", unit=" steps", leave=False, delay=delay, disable=not shown) as bar,
-        enabled(data.X.dtype),
-    ):
-        return _race(gp, data, key, rules, bar)
+    return tqdm(desc="Tuning", unit=" steps", leave=False, delay=delay, disable=not shown)
 
 
-def _check_request(data: Data, rules: Rules) -> None:
+def _takes_key(objective: Callable) -> bool:
+    key = inspect.signature(objective).parameters.get("key")
+    return key is not None and key.default is key.empty
+
+
+def _is_fixed(gp: GP) -> bool:
+    return all(slot.mark.fixed for slot in slots(gp))
+
+
+def _check_request(data: Data, options: Options) -> None:
     for name, least in (("max_steps", 1), ("restarts", 0)):
-        value = getattr(rules, name)
+        value = getattr(options, name)
         if not isinstance(value, int | np.integer) or value < least:
             raise ValueError(f"{name} must be a whole number, at least {least}, but is {value!r}.")
-    if rules.optimizer is not None and not hasattr(rules.optimizer, "update"):
+    if options.optimizer is not None and not hasattr(options.optimizer, "update"):
         raise TypeError(
             f"optimizer must be an optax transformation such as optax.adam(0.05), "
-            f"but is {rules.optimizer!r}."
+            f"but is {options.optimizer!r}."
         )
     if arrays.is_traced(data.y, data.mask):
         return
-    values = data.y if data.mask is None else data.y[np.broadcast_to(data.mask, data.y.shape)]
+    y = np.asarray(data.y)
+    values = y if data.mask is None else y[np.broadcast_to(data.mask, y.shape)]
     if not values.size:
         raise ValueError("mask is false everywhere, so there is nothing to fit.")
     size = np.abs(values).max()
@@ -147,8 +149,8 @@ def optimize_hyperparams(
 ) -> Fit:
     """Tunes a model's hyperparameters on data in its raw units.
 
-    Several starts are taken from the data and raced, on a sample of the rows if there are many. The
-    winner runs until it converges. It all works under `jit` and `vmap`; under `grad`, the tuned
+    Several starts are taken from the data and compared, on a sample of the rows if there are many.
+    The best runs until it converges. It all works under `jit` and `vmap`; under `grad`, the tuned
     values count as constants. Ctrl-C returns the best fit so far.
 
     Args:
@@ -159,9 +161,10 @@ def optimize_hyperparams(
         mask: True where y is observed.
         optimizer: Any optax transformation, in place of damped quasi-Newton steps.
         objective: What to maximise, called as `log_marginal_likelihood` is. Log priors are added.
+            One that requires a `key` is stochastic: it gets a new key at each step.
         max_steps: The most evaluations that any one start may have.
         restarts: How many random starts to add. Each runs to its end on all the rows.
-        key: The random key for the restarts.
+        key: The random key for the restarts, and for a stochastic objective.
         progress: Whether to show a bar. By default, for a long fit in a terminal or notebook.
 
     >>> X = np.linspace(0, 6, 40)
@@ -169,52 +172,36 @@ def optimize_hyperparams(
     >>> round(fit.posterior.mean([np.pi / 2]).item(), 3)
     1.0
     """
-    data, used = prepare(gp, X, y, y_var, mask), None
+    data, used = admit(gp, X, y, y_var, mask), None
     objective = None if objective is log_marginal_likelihood else objective
-    rules = Rules(optimizer, objective, max_steps, restarts)
-    _check_request(data, rules)
-    # Nearby sizes share their compiled programs, unless padding would change a solver's choices.
-    if is_bare() and objective is None and not gp.solver.pilot_rows(len(data.X)):
-        data, used = data.padded(bucket(len(data.X))), len(data.X)
-    data, columns = beside(data, X, y), arrays.column_names(X)
+    options = Options(optimizer, objective, max_steps, restarts)
+    _check_request(data, options)
+    if objective is not None and _takes_key(objective):
+        options = options._replace(optimizer=optimizer or _ADAM, is_stochastic=True)
+    if key is None and (restarts or options.is_stochastic):
+        key = jax.random.key(0)
+    if is_bare() and (rows := padded_rows(gp, len(data.X), options)):
+        data, used = data.padded(rows), len(data.X)
 
-    if all(slot.mark.fixed for slot in slots(gp)):
-        gp = place(gp, data)
-    if all(slot.mark.fixed for slot in slots(gp)):
-        result = condition(gp, data, used, None, columns, (X, y))
-        require_success(gp, result.state.evidence)
-        return Fit(result, jnp.int32(CONVERGED), jnp.int32(0), jnp.zeros(0), {})
-
-    key = jax.random.key(0) if restarts and key is None else key
-    if is_bare():
-        (tuned, status, *record), interrupted = _bare_race(gp, data, key, rules, progress)
+    dtype = data.X.dtype
+    if _is_fixed(gp):  # Its solver may yet take something tunable from the data.
+        gp = initialized(dtype, gp, data)
+    if _is_fixed(gp):
+        outcome = _Outcome(gp, jnp.int32(CONVERGED), jnp.int32(0), jnp.zeros(0), {})
+    elif is_bare():
+        with _progress_bar(progress) as bar, enabled(dtype):
+            outcome = _tune(gp, data, key, options, bar)
     else:
-        tuned, status, *record = _traced_race(data.X.dtype, gp, data, key, rules)
-        interrupted = False
+        outcome = _tune_traced(dtype, gp, data, key, options)
 
-    has_stalled = not (arrays.is_traced(status) or interrupted) and int(status) == STALLED
-    finer = tuned.solver.suited_to(tuned.kernel) if has_stalled else tuned.solver
-    if has_stalled and not eqx.tree_equal(finer, tuned.solver):
-        # The fit ran into what the solver's settings can represent, so it goes on with finer ones.
-        return optimize_hyperparams(
-            evolve(tuned, solver=finer),
-            X,
-            y,
-            y_var=y_var,
-            mask=mask,
-            optimizer=optimizer,
-            objective=objective,
-            max_steps=max_steps,
-            progress=progress,
-        )
-    if interrupted:
+    status = None if arrays.is_traced(outcome.status) else int(outcome.status)
+    if status == INTERRUPTED:
         warnings.warn("Interrupted: returning the best fit so far.", stacklevel=2)
-        status = jnp.int32(INTERRUPTED)
-    result = condition(tuned, data, used, None, columns, (X, y))
-    require_success(gp, result.state.evidence)
-    if not arrays.is_traced(status) and int(status) == NON_FINITE:
+    result = condition(outcome.gp, data, used, None, arrays.column_names(X), (X, y))
+    require_success(gp, result.solution.evidence)
+    if status == NON_FINITE:
         raise ValueError(
             "The objective, a prior or their gradient is not finite at any starting point. In a "
             "kernel of your own, a square root of a zero distance has no gradient."
         )
-    return Fit(result, status, *record)
+    return Fit(result, *outcome[1:])

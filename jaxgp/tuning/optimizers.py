@@ -18,7 +18,7 @@ STATUSES = ("max_steps", "converged", "stalled", "non_finite", "interrupted")
 RUNNING, CONVERGED, STALLED, NON_FINITE, INTERRUPTED = range(len(STATUSES))
 
 
-class Search(NamedTuple):
+class Progress(NamedTuple):
     """The best point so far, its loss, an index into `STATUSES`, and the method's own state."""
 
     best: Array
@@ -42,8 +42,8 @@ def _select(condition: Array, yes: Any, no: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
 
 
-def _start(params: Array, memory: Any) -> Search:
-    return Search(params, jnp.array(jnp.inf, params.dtype), jnp.int32(RUNNING), memory)
+def _start(params: Array, memory: Any) -> Progress:
+    return Progress(params, jnp.array(jnp.inf, params.dtype), jnp.int32(RUNNING), memory)
 
 
 def _can_move(point: Array, gradient: Array, lower: Array, upper: Array) -> Array:
@@ -97,7 +97,7 @@ def quasi_newton(
     """
     largest = 2.0
 
-    def init(params: Any) -> Search:
+    def init(params: Any) -> Progress:
         pairs = jnp.zeros((3 if curved else 20, len(params)), params.dtype)
         curvature = jnp.zeros((len(params),) * 2, params.dtype) if curved else None
         one = jnp.ones((), params.dtype)
@@ -112,7 +112,7 @@ def quasi_newton(
         curvature: Any = None,
         resolution: Any = 0.0,
         **_: Any,
-    ) -> tuple[Array, Search]:
+    ) -> tuple[Array, Progress]:
         old: _Model = state.memory
         first = jnp.isinf(state.loss)
         finite = jnp.isfinite(value) & jnp.isfinite(gradient).all()
@@ -170,7 +170,7 @@ def quasi_newton(
             RUNNING,
         )
         model = model._replace(promised=promised)
-        return target - params, Search(best, loss, status.astype(jnp.int32), model)
+        return target - params, Progress(best, loss, status.astype(jnp.int32), model)
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
@@ -181,26 +181,37 @@ def guarded(
     upper: Array,
     tolerance: Array,
     unravel: Callable[[Array], Any],
+    *,
+    noisy: bool,
 ) -> optax.GradientTransformationExtraArgs:
     """A user's optimiser, held in a box and taken back from non-finite points.
 
     It sees the parameters as `unravel` lays them out. It has converged when no entry of the
     gradient that could be followed is above √`tolerance`.
+
+    If the loss is `noisy`, its lowest value is mostly luck. So the best point is the latest, and
+    its loss a running mean. Steps are halved on each plateau, and it has converged on the fifth.
     """
     inner = optax.with_extra_args_support(optimizer)
+    if noisy:
+        halving = optax.contrib.reduce_on_plateau(0.5, 1, rtol=0, atol=1e-12, accumulation_size=20)
+        inner = optax.chain(inner, halving)
 
     def ravel(tree: Any) -> Array:
         return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree)])
 
-    def init(params: Any) -> Search:
+    def init(params: Any) -> Progress:
         return _start(params, (inner.init(unravel(params)), jnp.ones((), params.dtype)))
 
     def update(
         gradient: Any, state: Any, params: Any = None, *, value: Array, value_fn: Callable, **_: Any
-    ) -> tuple[Array, Search]:
+    ) -> tuple[Array, Progress]:
         memory, caution = state.memory
         finite = jnp.isfinite(value) & jnp.isfinite(gradient).all()
-        best, loss = _select(finite & (value < state.loss), (params, value), state[:2])
+        smoothed = jnp.where(
+            noisy & jnp.isfinite(state.loss), 0.9 * state.loss + 0.1 * value, value
+        )
+        best, loss = _select(finite & (noisy | (value < state.loss)), (params, smoothed), state[:2])
         gradient = gradient * _can_move(params, gradient, lower, upper)
         updates, advanced = inner.update(
             unravel(gradient),
@@ -213,6 +224,7 @@ def guarded(
         target = jnp.clip(params + caution * ravel(updates), lower, upper)
         sound = finite & jnp.isfinite(target).all()
         flat = finite & (jnp.max(gradient**2) < tolerance) & (value < loss + tolerance)
+        flat = advanced[-1].scale <= 2**-5 if noisy else flat  # type: ignore[index, union-attr]
         status = jnp.select(
             [jnp.isinf(loss), flat, caution < 1e-6], [NON_FINITE, CONVERGED, STALLED], RUNNING
         )
@@ -222,6 +234,6 @@ def guarded(
         target, memory = _select(
             sound, (target, (advanced, caution)), (best, (memory, caution / 2))
         )
-        return target - params, Search(best, loss, status.astype(jnp.int32), memory)
+        return target - params, Progress(best, loss, status.astype(jnp.int32), memory)
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]

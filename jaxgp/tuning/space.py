@@ -1,4 +1,7 @@
-"""The optimiser's coordinates: one vector, in which a step of 1 means about the same everywhere."""
+"""`unconstrain`'s free values as one vector, in which a step of 1 means the same everywhere."""
+
+from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -7,9 +10,10 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jaxgp.data.scales import Typical
 from jaxgp.model import GP
-from jaxgp.parameters import Mark, Slot, slots
-from jaxgp.tuning.scales import Typical
+from jaxgp.parameters import Mark, Slot, map_slots, remarked, slots
+from jaxgp.transforms import Builder, unconstrain
 
 # How far below and above its typical value a positive hyperparameter may go, as powers of ten.
 _RANGES = {
@@ -34,15 +38,32 @@ def _range(mark: Mark, dtype: np.dtype) -> tuple[float, float]:
     return low * np.log(10), high * np.log(10)
 
 
-class Space(eqx.Module):
-    """Coordinates around typical values: log(value / typical), or (value - typical) / unit.
+def _tunable(gp: GP) -> list[Slot]:
+    return [slot for slot in slots(gp) if not slot.mark.fixed]
 
-    A mean's is the arsinh of the latter.
+
+def _free(gp: GP, values: dict[str, Array]) -> dict[str, Array]:
+    """The free values of a model with these natural ones.
+
+    Its bounds are left to the optimiser's box, where a fit can reach them, as no logit could.
+    """
+    model = map_slots(lambda slot: values.get(slot.name, slot.value), gp)
+    return unconstrain(remarked(model, bounds=None))[0]
+
+
+def _bound(slot: Slot, side: int) -> Array:
+    """The user's lower or upper bound on each entry, or NaN."""
+    bounds = slot.mark.bounds or (np.nan, np.nan)
+    return jnp.asarray(bounds[side], slot.value.dtype) + jnp.zeros_like(slot.value)
+
+
+class Space(eqx.Module):
+    """The free values less those of the typical model, each over its unit. A trend's is the arsinh.
 
     Attributes:
         template: The starting model, which supplies the structure and the fixed values.
-        centres: The typical value of each tunable hyperparameter, by name.
-        units: The unit of each.
+        centres: The typical free value of each tunable hyperparameter, by name.
+        units: The `Typical.unit` of each. A logarithm needs none.
         lower: The least value of each coordinate.
         upper: The greatest.
     """
@@ -53,34 +74,35 @@ class Space(eqx.Module):
     lower: Array
     upper: Array
 
-    def __init__(self, start: GP, typical: list[Typical], dtype: np.dtype):
+    def __init__(self, start: GP, typical: dict[str, Typical], dtype: np.dtype):
         """The range is the user's bounds, or else relative to the data, and holds the start."""
-        tunable = [(s, t) for s, t in zip(slots(start), typical, strict=True) if not s.mark.fixed]
-        self.template = start
-        self.centres = {
-            s.name: jnp.broadcast_to(t.value, s.value.shape).astype(dtype) for s, t in tunable
-        }
-        self.units = {s.name: jnp.asarray(t.unit, dtype) for s, t in tunable}
-        lower, upper = {}, {}
-        for slot, _ in tunable:
-            here = self._coordinate(slot, slot.value)
-            low, high = _range(slot.mark, dtype)
-            sides = [jnp.minimum(here, low), jnp.maximum(here, high)]
-            for i, bound in enumerate(slot.mark.bounds or ()):
-                given = self._coordinate(slot, jnp.asarray(bound) + 0 * slot.value)
-                sides[i] = jnp.where(jnp.isfinite(given), given, sides[i])
-            lower[slot.name], upper[slot.name] = (side.astype(dtype) for side in sides)
-        self.lower, self.upper = ravel_pytree(lower)[0], ravel_pytree(upper)[0]
+        tunable, self.template = _tunable(start), start
+        usual = {s.name: jnp.broadcast_to(typical[s.name].value, s.value.shape) for s in tunable}
+        self.centres = _free(start, usual)
+        self.units = {name: jnp.asarray(typical[name].unit, dtype) for name in usual}
 
-    def _coordinate(self, slot: Slot, value: Array) -> Array:
-        centre, unit = self.centres[slot.name], self.units[slot.name]
-        result = jnp.log(value / centre) if slot.mark.positive else (value - centre) / unit
-        return (jnp.arcsinh(result) if slot.mark.role in _TRENDS else result).astype(centre.dtype)
+        def limit(side: int, outer: Callable) -> Array:
+            given = self._standardised({slot.name: _bound(slot, side) for slot in tunable})
+            ours = self.by_coordinate(lambda slot: dtype.type(_range(slot.mark, dtype)[side]))
+            return jnp.where(jnp.isfinite(given), given, outer(self._standardised({}), ours))
 
-    def encode(self, gp: GP) -> Array:
-        """The point of a model."""
-        point = {s.name: self._coordinate(s, s.value) for s in slots(gp) if not s.mark.fixed}
-        return jnp.clip(ravel_pytree(point)[0], self.lower, self.upper)
+        self.lower, self.upper = limit(0, jnp.minimum), limit(1, jnp.maximum)
+
+    def by_coordinate(self, function: Callable[[Slot], Any]) -> Array:
+        """For each coordinate, a function of the hyperparameter that it belongs to."""
+        found = {s.name: jnp.full(s.value.shape, function(s)) for s in _tunable(self.template)}
+        return ravel_pytree(found)[0]
+
+    def _standardised(self, values: dict[str, Array]) -> Array:
+        free, found = _free(self.template, values), {}
+        for name, _, mark, _ in _tunable(self.template):
+            u = (free[name] - self.centres[name]) / (1 if mark.positive else self.units[name])
+            found[name] = jnp.arcsinh(u) if mark.role in _TRENDS else u
+        return ravel_pytree(found)[0]
+
+    def encode(self, values: dict[str, Array]) -> Array:
+        """The point of the template, with these natural values in place of its own."""
+        return jnp.clip(self._standardised(values), self.lower, self.upper)
 
     def unravel(self, point: Array) -> dict[str, Array]:
         """A point's coordinates by name."""
@@ -88,15 +110,15 @@ class Space(eqx.Module):
 
     def decode(self, point: Array) -> GP:
         """The model at a point."""
-        coordinates = self.unravel(point)
+        coordinates, free = self.unravel(point), {}
+        for name, _, mark, _ in _tunable(self.template):
+            u = jnp.sinh(coordinates[name]) if mark.role in _TRENDS else coordinates[name]
+            free[name] = self.centres[name] + (u if mark.positive else self.units[name] * u)
+        build = Builder(remarked(self.template, bounds=None))
+        natural = {slot.name: slot.value for slot in slots(build(free))}
 
-        def natural(slot: Slot) -> Array:
-            if slot.mark.fixed:
-                return slot.value
-            centre, unit, u = (d[slot.name] for d in (self.centres, self.units, coordinates))
-            u = jnp.sinh(u) if slot.mark.role in _TRENDS else u
-            value = centre * jnp.exp(u) if slot.mark.positive else centre + unit * u
-            value = value.astype(slot.value.dtype)
+        def held(slot: Slot) -> Array:
+            value = natural[slot.name]
             if slot.mark.bounds is None:
                 return value
             # Rounding must not carry a value past its bound, nor the bound take its gradient away.
@@ -104,8 +126,7 @@ class Space(eqx.Module):
             still = jax.lax.stop_gradient(value)
             return jnp.clip(still, low, high) + (value - still)
 
-        leaves = map(natural, slots(self.template))
-        return jax.tree.unflatten(jax.tree.structure(self.template), leaves)
+        return map_slots(held, self.template)
 
     def strides(self, point: Array) -> Array:
         """How far each coordinate can usefully move: less, for a period with many cycles."""

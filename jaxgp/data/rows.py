@@ -1,0 +1,71 @@
+"""Observations once they have passed the door."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgp.data import arrays
+from jaxgp.modules import Module, evolve
+from jaxgp.precision import is_bare
+
+
+class Data(Module):
+    """Checked observations, in the dtype of the computation.
+
+    Attributes:
+        X: The inputs, of shape `(n, d)`.
+        y: The outputs, of shape `(n, p)`.
+        y_var: Known noise variances, of shape `(n, 1)` or `(n, p)`.
+        mask: Where y is observed, likewise.
+        arguments: The likelihood's per-row arguments, likewise, by name.
+    """
+
+    X: Array
+    y: Array
+    y_var: Array | None = None
+    mask: Array | None = None
+    arguments: dict[str, Array] = eqx.field(default_factory=dict)
+
+    def observed(self) -> Array:
+        """The mask, which is all true if none was given."""
+        return jnp.ones((len(self.X), 1), bool) if self.mask is None else self.mask
+
+    def cleaned(self) -> "Data":
+        """The data with harmless values wherever the mask is false."""
+        if self.mask is None:
+            return self
+        observed = self.mask.any(axis=1)
+        # As a gather it runs once. XLA would repeat a `where` for each entry of the kernel matrix.
+        source = jnp.where(observed, jnp.arange(len(observed)), jnp.argmax(observed))
+        X = jnp.where(observed.any(), self.X, jnp.nan_to_num(self.X))[source]
+        y, y_var = jax.tree.map(lambda a: jnp.where(self.observed(), a, 0), (self.y, self.y_var))
+        arguments = jax.tree.map(self.filled, self.arguments)
+        return evolve(self, X=X, y=y, y_var=y_var, arguments=arguments)
+
+    def filled(self, values: Array) -> Array:
+        """Values for each row or entry, with the greatest observed one in place of masked ones."""
+        values, mask = jnp.broadcast_arrays(values, self.observed())
+        seen = jnp.max(values, where=mask, initial=-jnp.inf)
+        return jnp.where(mask, values, jnp.where(mask.any(), seen, 1))
+
+    def padded(self, rows: int) -> "Data":
+        """The data with masked rows added at the end, to make `rows` in all."""
+        on_host = is_bare() and not arrays.is_traced(self)  # There, all sizes share one program.
+        xp: Any = np if on_host else jnp
+        mask = xp.ones((len(self.X), 1), bool) if self.mask is None else self.mask
+
+        def extend(array: Array) -> Array:
+            spare = xp.zeros((rows - len(array), array.shape[1]), array.dtype)
+            return xp.concatenate([array, spare])
+
+        return arrays.beside(jax.tree.map(extend, evolve(self, mask=mask)), self.X)
+
+
+def padded_size(n: int) -> int:
+    """The padded size for n rows. Data that grows passes through O(log n) of these sizes."""
+    step = max(64, 2 ** (n.bit_length() - 4))
+    return -(-n // step) * step

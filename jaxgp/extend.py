@@ -1,0 +1,51 @@
+"""Parts for building on jaxgp. `storage`, `plot`, `sklearn` and `acquisition` use no others.
+
+The bases for a kernel, mean, likelihood or solver of your own are in those modules, and the checks
+that it should pass are in `jaxgp.testing`.
+"""
+
+from jaxgp.data import Data, as_points, as_real, column_names, padded_size
+from jaxgp.data.arrays import is_traced
+from jaxgp.data.door import locate
+from jaxgp.data.rounding import cast
+from jaxgp.data.scales import Guess, Scales, Typical
+from jaxgp.inference.problems import prepared
+from jaxgp.inference.sites import Inference, Observations, Sites
+from jaxgp.kernels.outputs import stacked
+from jaxgp.likelihoods.base import arguments_of, each
+from jaxgp.modules import evolve
+from jaxgp.parameters import Function, Mark, Marked, Parameterized, as_leaf, prefixed, slots
+from jaxgp.precision import Program, default_dtype, on_device, result_dtype
+
+__all__ = [
+    "Data",
+    "Function",
+    "Guess",
+    "Inference",
+    "Mark",
+    "Marked",
+    "Observations",
+    "Parameterized",
+    "Program",
+    "Scales",
+    "Sites",
+    "Typical",
+    "arguments_of",
+    "as_leaf",
+    "as_points",
+    "as_real",
+    "cast",
+    "column_names",
+    "default_dtype",
+    "each",
+    "evolve",
+    "is_traced",
+    "locate",
+    "on_device",
+    "padded_size",
+    "prefixed",
+    "prepared",
+    "result_dtype",
+    "slots",
+    "stacked",
+]

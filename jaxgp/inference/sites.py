@@ -1,0 +1,95 @@
+"""The seam for other likelihoods: Gaussian pseudo-observations, or sites, that stand in for them.
+
+Any solver can then regress on the sites (Wilkinson, Särkkä and Solin 2023).
+"""
+
+import abc
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp.data import Data
+from jaxgp.inference.outputs import Layout
+from jaxgp.likelihoods.base import Likelihood, each
+from jaxgp.modules import Module
+from jaxgp.parameters import Parameterized
+from jaxgp.solvers import Problem, Query, State
+from jaxgp.solvers.state import Moments
+
+
+class Observations(Module):
+    """The data's likelihood, as a function of the `(n, p)` latent values less their prior mean.
+
+    Attributes:
+        likelihood: p(y | f).
+        data: With harmless values wherever it is masked.
+        mean: The prior mean at each row.
+        noise: The model's noise at each row, which some likelihoods have as their scale.
+    """
+
+    likelihood: Likelihood
+    data: Data
+    mean: Array
+    noise: Array
+
+    def apply(self, method: str, f: Array, *more: Array) -> Any:
+        """A likelihood's method of y, f and then these, for each observation."""
+        y = self.data.filled(self.data.y)  # A user's density may fail on 0.
+        return each(self.likelihood, method, self.data.arguments, y, f + self.mean, *more)
+
+    def log_densities(self, f: Array) -> Array:
+        """log p(y | f), in the shape of y, and 0 where that is masked."""
+        return jnp.where(self.data.observed(), self.apply("log_density", f, self.noise), 0)
+
+    def derivatives(self, f: Array) -> tuple[Array, Array]:
+        """The gradient of their sum, and minus the diagonal of its Hessian."""
+        gradient = jax.grad(lambda f: self.log_densities(f).sum())
+        if self.likelihood.latents == 1:
+            value, second = jax.jvp(gradient, (f,), (jnp.ones_like(f),))
+            return value, -second
+        value, hessian = jax.linearize(gradient, f)
+        units = jnp.eye(f.shape[1], dtype=f.dtype)[:, None] * jnp.ones_like(f)
+        return value, -jnp.diagonal(jax.vmap(hessian)(units), axis1=0, axis2=2)
+
+
+class Sites(NamedTuple):
+    """What an inference method finds.
+
+    Attributes:
+        residual: The pseudo-observations less the prior mean, of shape `(n, p)`.
+        noise: Their variances.
+        evidence: The approximate log marginal likelihood, or NaN if the method failed.
+        diagnostics: How it went.
+    """
+
+    residual: Array
+    noise: Array
+    evidence: Array
+    diagnostics: dict[str, Array]
+
+
+class Inference(Parameterized):
+    """A way to approximate a likelihood that is not Gaussian."""
+
+    @abc.abstractmethod
+    def sites(self, regression: Layout, observations: Observations) -> Sites:
+        """The sites, found by regressions `given` trial ones."""
+
+    @abc.abstractmethod
+    def failure(self) -> str:
+        """Why the evidence came out as NaN."""
+
+
+def cavities(regression: Layout, state: State) -> Moments:
+    """The moments of each latent value without its own site. They hold however vague that is."""
+
+    def of_problem(problem: Problem, state: State) -> Moments:
+        mean, variance = state.predict(problem, Query(problem.X))
+        white = problem.kernel.white(problem.X)
+        gain = (variance - white) / (problem.noise + 2 * white - variance)
+        shift = gain[:, None] * (problem.residual - mean)
+        return mean - shift, variance + gain * (variance - white)
+
+    return regression.by_row(regression.each(of_problem, state))

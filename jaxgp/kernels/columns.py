@@ -1,0 +1,28 @@
+"""Which columns of the data each per-column hyperparameter of a model belongs to."""
+
+import dataclasses
+
+import jax
+
+from jaxgp.kernels.base import Mapped, On
+from jaxgp.parameters import Parameterized, prefixed
+
+Names = tuple[str, ...] | None
+
+
+def columns_seen(model: Parameterized, names: Names) -> dict[str, Names]:
+    """By each such value's name, those of its columns, or None if they are a network's outputs."""
+    found = {f.name: names for f in dataclasses.fields(model) if f.metadata.get("per_column")}
+    if isinstance(model, On) and names:
+        names = tuple(names[i] for i in model.positions(len(names)))
+    elif isinstance(model, Mapped):
+        names = None
+
+    def is_part(node: object) -> bool:
+        return node is not model and isinstance(node, Parameterized)
+
+    for path, part in jax.tree.leaves_with_path(model, is_part):
+        if is_part(part):
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            found |= prefixed(name, columns_seen(part, names))
+    return found

@@ -1,0 +1,1 @@
+"""`Iterative`, its conjugate gradients and its preconditioner."""

@@ -1,0 +1,1 @@
+"""`Inducing` and `WeightSpace`, and the regression on basis functions that they share."""

@@ -1,0 +1,102 @@
+"""Inducing points: their basis functions, and how they are chosen from the rows."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxgp.kernels import Kernel
+from jaxgp.kernels.base import terms
+from jaxgp.linalg.cholesky import cholesky
+from jaxgp.linalg.matrices import Explicit
+from jaxgp.linalg.primitives import inner, matmul, whiten
+from jaxgp.linalg.rows import scattered
+from jaxgp.solvers.low_rank.regression import Basis
+
+# Points are chosen in rounds, each from a pool of fresh rows and the last round's runners-up.
+_POOL, _KEPT, _ROUNDS, _BATCH = 768, 256, 32, 64
+
+
+class InducingBasis(Basis):
+    """Kuf: k(z, ·) for some points z, of which those count where `mask` is true."""
+
+    points: Array
+    mask: Array | None = None
+
+    def __call__(self, X: Array, term: int | None = None) -> Array:
+        kernel = self.kernel if term is None else terms(self.kernel)[term]
+        values = kernel.cross(self.points, X)
+        return values if self.mask is None else jnp.where(self.mask[:, None], values, 0)
+
+    def spread_out(self) -> "InducingBasis":
+        """The same points, ordered so that each is the farthest from those before.
+
+        U's pivots then fall steadily. A small one early on would cost a gradient all its digits.
+        """
+        K = lax.stop_gradient(self.kernel.cross(self.points, self.points))
+        variances = jnp.diagonal(K)
+
+        def take(nearest: Array, _: None) -> tuple[Array, Array]:
+            pick = jnp.argmax(nearest)
+            distances = variances[pick] + variances - 2 * K[pick]
+            return jnp.minimum(nearest, distances).at[pick].set(-jnp.inf), pick
+
+        order = lax.scan(take, jnp.full_like(K[0], jnp.inf), length=len(K))[1]
+        return InducingBasis(
+            self.kernel, *jax.tree.map(lambda a: a[order], (self.points, self.mask))
+        )
+
+    def factor(self, nugget: Array | float = 0.0) -> tuple[Array, Array]:
+        """U, and all that was added to the diagonal of k(Z, Z) for it.
+
+        Pivots near rounding error would let the basis claim more variance than the kernel has, so
+        some is always added. That makes the points noisy, which leaves the bound a bound.
+        """
+        K = self.kernel.cross(self.points, self.points)
+        scale = jnp.mean(jnp.diagonal(K))
+        eps = jnp.finfo(K.dtype).eps
+        added = nugget + 8 * eps * (jnp.diagonal(K) + eps * scale)
+        U, jitter = cholesky(Explicit(K, jnp.diagonal(K) + added, scale, self.mask))
+        return U, added + jitter
+
+
+def _greedy(schur: Array, observed: Array, count: int) -> tuple[Array, Array]:
+    """The first pivots of a Cholesky factorisation, largest first, and the diagonal left."""
+
+    def step(carry: tuple[Array, Array], k: Array) -> tuple[tuple, Array]:
+        rows, left = carry
+        pivot = jnp.argmax(left)
+        scale = jnp.where(left[pivot] > 0, lax.rsqrt(left[pivot]), 0)
+        row = scale * (schur[pivot] - matmul(rows[:, pivot], rows))
+        return (rows.at[k].set(row), (left - row**2).at[pivot].set(-jnp.inf)), pivot
+
+    start = jnp.zeros_like(schur[:count]), jnp.where(observed, jnp.diagonal(schur), -jnp.inf)
+    (_, left), pivots = lax.scan(step, start, jnp.arange(count))
+    return pivots, left
+
+
+def choose_points(kernel: Kernel, X: Array, observed: Array, count: int) -> Array:
+    """Rows of X by pivoted Cholesky: each is, of its pool, the least explained by those before."""
+    if count >= len(X):
+        return X
+    (kernel, X), size = lax.stop_gradient((kernel, X)), _KEPT + _POOL
+    if len(X) <= size:
+        order, found = scattered(X, observed, len(X))
+        return X[order[_greedy(kernel.cross(X[order], X[order]), found, count)[0]]]
+    batch = min(-(-count // min(-(-len(X) // _POOL), _ROUNDS)), _BATCH)
+    rounds = -(-count // batch)
+    order, found = scattered(X, observed, min(len(X), rounds * _POOL + _KEPT))
+
+    def fresh(start: Array | int, rows: int) -> Array:
+        return X[order[(start + jnp.arange(rows)) % found.sum().clip(1)]]
+
+    def add(carry: tuple[Array, Array], turn: Array) -> tuple[tuple, None]:
+        points, pool = carry[0], jnp.vstack([carry[1], fresh(_KEPT + turn * _POOL, _POOL)])
+        chosen = InducingBasis(kernel, points, jnp.arange(len(points)) < turn * batch)
+        explained = whiten(chosen.factor()[0], chosen(pool).T)
+        schur = kernel.cross(pool, pool) - inner(explained, explained)
+        pivots, left = _greedy(schur, jnp.ones(size, bool), batch)
+        points = lax.dynamic_update_slice_in_dim(points, pool[pivots], turn * batch, 0)
+        return (points, pool[lax.top_k(left, _KEPT)[1]]), None
+
+    empty = jnp.broadcast_to(X[order[0]], (rounds * batch, X.shape[1]))
+    return lax.scan(add, (empty, fresh(0, _KEPT)), jnp.arange(rounds))[0][0][:count]

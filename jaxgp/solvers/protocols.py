@@ -1,0 +1,95 @@
+"""What only some solvers and states offer, each with what is done for those that do not."""
+
+from collections.abc import Callable
+from typing import Protocol, runtime_checkable
+
+from jax import Array
+
+from jaxgp.kernels import Kernel
+from jaxgp.linalg.cholesky import draw
+from jaxgp.solvers.base import Solver
+from jaxgp.solvers.problem import Problem
+from jaxgp.solvers.state import Moments, State
+
+# From a vector of hyperparameters to the problem that it describes.
+Family = Callable[[Array], Problem]
+
+
+@runtime_checkable
+class Curvature(Protocol):
+    """A solver with which a fit takes Newton steps, in place of L-BFGS's."""
+
+    def score(self, family: Family, point: Array) -> tuple[Array, Array, Array]:
+        """The evidence of `family(point)`, its gradient, and a stand-in for minus its Hessian."""
+
+
+@runtime_checkable
+class _Fits(Protocol):
+    def fitted(self, problem: Problem) -> tuple[Array, Array]: ...
+
+
+@runtime_checkable
+class _CrossValidates(Protocol):
+    def leave_one_out(self, problem: Problem) -> Moments: ...
+
+
+@runtime_checkable
+class _SamplesPrior(Protocol):
+    def sample_prior(self, kernel: Kernel, key: Array, X: Array, num: int) -> Array: ...
+
+
+@runtime_checkable
+class _Adapts(Protocol):
+    def suited_to(self, kernel: Kernel) -> Solver: ...
+
+
+@runtime_checkable
+class _Extends(Protocol):
+    def extended(self, problem: Problem, start: Array, count: int) -> State: ...
+
+
+@runtime_checkable
+class _HasWeights(Protocol):
+    def weight_posterior(self, problem: Problem) -> Moments: ...
+
+
+def fitted(solver: Solver, problem: Problem) -> tuple[Array, Array]:
+    """K α and α, for α = (K + diag(noise))⁻¹ residual: the step that a search for sites repeats."""
+    if isinstance(solver, _Fits):
+        return solver.fitted(problem)
+    mean = solver.condition(problem).mean(problem, problem.X)
+    white = problem.kernel.white(problem.X)[:, None]
+    weights = (problem.residual - mean) / (problem.noise[:, None] + white)
+    return mean + white * weights, problem.masked(weights.T).T
+
+
+def leave_one_out(solver: Solver, problem: Problem) -> Moments:
+    """`State.leave_one_out`, where it is to be differentiated and no state is at hand."""
+    source = solver if isinstance(solver, _CrossValidates) else solver.condition(problem)
+    return source.leave_one_out(problem)
+
+
+def sample_prior(solver: Solver, kernel: Kernel, key: Array, X: Array, num: int) -> Array:
+    """Draws from the zero-mean prior, of shape `(num, m)`."""
+    if isinstance(solver, _SamplesPrior):
+        return solver.sample_prior(kernel, key, X, num)
+    return draw(key, kernel.square(X), kernel.diagonal(X), num)
+
+
+def suited_to(solver: Solver, kernel: Kernel) -> Solver:
+    """The solver, with the settings that the kernel's present values call for."""
+    return solver.suited_to(kernel) if isinstance(solver, _Adapts) else solver
+
+
+def extended(solver: Solver, problem: Problem, state: State, start: Array, count: int) -> State:
+    """The state of a problem, given the state without its `count` rows from `start`."""
+    if isinstance(state, _Extends):
+        return state.extended(problem, start, count)
+    return solver.condition(problem)
+
+
+def weight_posterior(problem: Problem, state: State) -> Moments:
+    """The mean `(h, p)` and covariance `(h, h)` of the weights of the kernel's features."""
+    if isinstance(state, _HasWeights):
+        return state.weight_posterior(problem)
+    raise TypeError("Only a posterior with solver=solvers.WeightSpace() has weights.")

@@ -1,0 +1,1 @@
+"""`StateSpace`, and its Kalman filter and smoother."""

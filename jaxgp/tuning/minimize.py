@@ -1,0 +1,132 @@
+"""The minimiser: all the starts of a stage in one compiled loop, which drops the weaker ones."""
+
+import time
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+from tqdm import tqdm
+
+from jaxgp.data.arrays import is_traced
+from jaxgp.tuning.floor import least_real_gain
+from jaxgp.tuning.objective import Objective
+from jaxgp.tuning.optimizers import RUNNING, Progress, guarded, quasi_newton
+from jaxgp.tuning.schedule import Stage
+
+# The seconds between returns to Python, where Ctrl-C and the progress bar are served.
+_PAUSE = 0.2
+
+
+class OptimizerState(NamedTuple):
+    """One start's next point, how far it has come, and its best objective after each step."""
+
+    point: Array
+    progress: Progress
+    steps: Array
+    history: Array
+
+
+def _optimizer(objective: Objective) -> optax.GradientTransformationExtraArgs:
+    """The transformation that each start follows."""
+    space, data, options = objective.space, objective.data, objective.stage.options
+    gain = space.template.solver.resolution(data.observed().sum(dtype=data.X.dtype)).gain
+    limits = space.lower, space.upper, gain
+    if options.optimizer is None:
+        return quasi_newton(*limits, space.strides, curved=objective.has_curvature)
+    return guarded(options.optimizer, *limits, space.unravel, noisy=options.is_stochastic)
+
+
+def init(objective: Objective, points: Array) -> OptimizerState:
+    """A batch of states at these points. One that repeats an earlier point never runs."""
+    max_steps = objective.stage.options.max_steps
+    repeats = jnp.tril(jnp.all(points[:, None] == points, axis=2), -1).any(axis=1)
+    steps = jnp.where(repeats, max_steps, 0).astype(jnp.int32)
+    history = jnp.full((len(points), max_steps), jnp.nan, points.dtype)
+    return OptimizerState(points, jax.vmap(_optimizer(objective).init)(points), steps, history)
+
+
+def _step(objective: Objective, state: OptimizerState) -> OptimizerState:
+    """One evaluation, and the optimiser's answer to it."""
+    space, (value, gradient, curvature) = (
+        objective.space,
+        objective.evaluate(state.point, state.steps),
+    )
+    updates, progress = _optimizer(objective).update(
+        gradient,
+        state.progress,
+        state.point,
+        value=value,
+        curvature=curvature,
+        value_fn=lambda point: objective.loss(point, state.steps),
+        resolution=least_real_gain(space.decode(state.point), objective.data),
+    )
+    assert isinstance(progress, Progress)
+    point = jnp.clip(state.point + updates, space.lower, space.upper)
+    history = state.history.at[state.steps].set(-progress.loss)
+    return OptimizerState(point, progress, state.steps + 1, history)
+
+
+def _next_start(stage: Stage, states: OptimizerState) -> tuple[Array, Array]:
+    """Whether any start has a step coming, and which. Earlier rounds go first."""
+    index, max_steps = np.arange(len(states.point)), stage.options.max_steps
+    is_restart = index >= len(index) - stage.options.restarts
+    loss = jnp.where(is_restart, jnp.inf, states.progress.loss)
+    rank = jnp.sum((loss < loss[:, None]) | (loss == loss[:, None]) & (index < index[:, None]), 1)
+    kept, allowed = np.array([*stage.rounds, (1, max_steps)], np.int32).T[..., None]
+    protected = is_restart | (index == 0) & stage.has_favourite
+    due = (protected | (rank < kept)) & (states.steps < np.minimum(allowed, max_steps))
+    due &= states.progress.status == RUNNING
+    return due.any(), jnp.argmax(due.ravel()) % len(index)
+
+
+@jax.jit
+def advance(
+    objective: Objective, states: OptimizerState, budget: Any
+) -> tuple[OptimizerState, Array]:
+    """Runs for at most `budget` evaluations, and says whether any are left to do."""
+
+    def body(carry: tuple) -> tuple:
+        states, spent, _, chosen = carry
+        state = _step(objective, jax.tree.map(lambda leaf: leaf[chosen], states))
+        states = jax.tree.map(
+            lambda batch, leaf: lax.dynamic_update_index_in_dim(batch, leaf, chosen, 0),
+            states,
+            state,
+        )
+        return states, spent + 1, *_next_start(objective.stage, states)
+
+    start = (states, jnp.int32(0), *_next_start(objective.stage, states))
+    states, _, is_open, _ = lax.while_loop(lambda c: c[2] & (c[1] < budget), body, start)
+    return states, is_open
+
+
+def minimize(
+    objective: Objective, states: OptimizerState, bar: tqdm | None
+) -> tuple[OptimizerState, bool]:
+    """Runs a stage to its end, or until Ctrl-C; the flag is true for the latter."""
+    if is_traced(objective, states):
+        return advance(objective, states, np.iinfo(np.int32).max)[0], False
+    budget = max(1, min(64, int(2e9 / len(objective.data.X) ** 3)))
+    try:
+        while True:
+            began = time.perf_counter()
+            ahead, is_open = advance(objective, states, np.int32(budget))
+            is_open, states = bool(is_open), ahead
+            if not is_open:
+                return states, False
+            if bar is not None and not bar.disable:
+                bar.set_postfix(best=f"{-np.min(states.progress.loss):.2f}", refresh=False)
+                bar.update(budget)
+            if jax.process_count() == 1:  # Hosts must take the same steps, whatever their clocks.
+                pace = _PAUSE / (time.perf_counter() - began)
+                budget = int(np.clip(budget * pace, 1, 4 * budget))
+    except KeyboardInterrupt:
+        return states, True
+
+
+def leader(states: OptimizerState) -> OptimizerState:
+    """The state with the lowest loss."""
+    return jax.tree.map(lambda leaf: leaf[jnp.argmin(states.progress.loss)], states)

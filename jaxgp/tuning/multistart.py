@@ -1,0 +1,113 @@
+"""Setting a stage up: its rows, and the point that each of its starts stands for."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgp.data import Data
+from jaxgp.linalg.rows import scattered
+from jaxgp.model import GP
+from jaxgp.modules import evolve
+from jaxgp.parameters import Slot, slots
+from jaxgp.precision import cast_floats, program
+from jaxgp.solvers import Dense
+from jaxgp.tuning.minimize import OptimizerState, init, leader
+from jaxgp.tuning.objective import Objective
+from jaxgp.tuning.schedule import GUESSES, USUAL, WINNER, Options, Stage, has_given
+from jaxgp.tuning.space import Space
+from jaxgp.tuning.starts import filled, own_typical, require_solvable, typical_values
+
+
+class Candidates(NamedTuple):
+    """What stages with one solver share: the data, and the point of each numbered start."""
+
+    data: Data
+    points: Array
+
+
+def _sample(data: Data, size: int | None) -> Data:
+    """A scattered sample of the rows, which does not depend on their order or units."""
+    if size is None or size >= len(data.X):
+        return data
+    data = data.cleaned()
+    rows, found = scattered(jnp.hstack([data.X, data.y]), data.observed().any(axis=1), size)
+    sample = jax.tree.map(lambda array: array[rows], data)
+    return evolve(sample, mask=sample.observed() & found[:, None])
+
+
+def _is_scale(slot: Slot) -> bool:
+    """Periods are left on their peaks, since a small error in one already fits nothing."""
+    return slot.mark.positive and slot.mark.role != "period"
+
+
+def _recalled(space: Space, point: Array) -> Array:
+    """A point from a fit to a sample, with dropped columns back within reach of the gradient."""
+    is_ard = space.by_coordinate(lambda slot: slot.mark.role == "length" and slot.value.size > 1)
+    return jnp.where(is_ard, point.clip(max=jnp.maximum(space.lower, 1)), point)
+
+
+def _points(gp: GP, data: Data, key: Array, options: Options) -> tuple[Space, Array]:
+    """The space to search, and the starts in it. Until a stage has run, the given one is winner."""
+    dtype = data.X.dtype
+    guesses = cast_floats(jax.tree.map(lambda *values: np.array(values), *GUESSES), dtype)
+    ideas = jax.vmap(partial(typical_values, gp, data))(guesses)
+    usual = jax.tree.map(lambda values: values[USUAL], ideas)
+    start, unset = filled(gp, data, usual), {slot.name for slot in slots(gp) if slot.mark.unset}
+    tunable = [slot for slot in slots(start) if not slot.mark.fixed]
+    space = Space(
+        start, {s.name: usual.get(s.name) or own_typical(s, data) for s in tunable}, dtype
+    )
+
+    def guessed(slot: Slot) -> Array:
+        values = ideas[slot.name].value
+        if slot.name in unset or (options.optimizer is None and slot.mark.role != "period"):
+            return values
+        # A given period is kept. So is any start for a user's optimiser, unless it is far out.
+        is_far = _is_scale(slot) & (jnp.abs(jnp.log(slot.value / values[USUAL])) > np.log(100))
+        return jnp.where(is_far, values, slot.value)
+
+    values = {slot.name: guessed(slot) for slot in tunable if slot.name in ideas}
+    given, ours = space.encode({}), jax.vmap(space.encode, axis_size=len(GUESSES))(values)
+    points = [_recalled(space, given), given, ours]
+    if options.restarts:
+        around = jnp.vstack([given, ours]) if has_given(gp) else ours
+        noise = jax.random.normal(key, (options.restarts, len(given)), dtype)
+        moved = around[np.arange(options.restarts) % len(around)]
+        moved += 1.5 * noise * space.by_coordinate(_is_scale)
+        points.append(jnp.clip(moved, space.lower, space.upper))
+    return space, jnp.vstack(points)
+
+
+def _set_up(space: Space, candidates: Candidates, key: Array | None, stage: Stage) -> tuple:
+    objective = Objective(space, _sample(candidates.data, stage.rows), key, stage)
+    return objective, init(objective, candidates.points[np.array(stage.starts)])
+
+
+@program(static=(3, 4))
+def first_stage(gp: GP, data: Data, key: Array, stage: Stage, options: Options) -> tuple:
+    """The objective and the states of a solver's first stage, and later ones' `Candidates`."""
+    require_solvable(gp, data)
+    if stage.warm_rows:
+        gp, data = evolve(gp, solver=Dense()), _sample(data, stage.warm_rows)
+    space, points = _points(gp, data, key, options)
+    candidates = Candidates(data, points)
+    return *_set_up(space, candidates, key, stage), candidates
+
+
+@partial(jax.jit, static_argnums=3)
+def next_stage(
+    last: Objective, states: OptimizerState, candidates: Candidates, stage: Stage
+) -> tuple:
+    """The objective and the states of a stage that follows one on a sample."""
+    loss, points = states.progress.loss, candidates.points
+    if last.stage.only_picks:  # The preferred start among those that do nearly as well as any.
+        is_good = loss <= loss.min() + 0.1 * len(last.data.X)
+        winner = points[np.array(last.stage.starts)][jnp.argmax(is_good)]
+    else:
+        winner = _recalled(last.space, leader(states).progress.best)
+    candidates = candidates._replace(points=points.at[WINNER].set(winner))
+    return _set_up(last.space, candidates, last.key, stage)

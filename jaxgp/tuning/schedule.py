@@ -1,0 +1,163 @@
+"""Which starts run, on which rows, with which solver. Every size threshold of a fit is here."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import optax
+from jax import Array
+
+from jaxgp.data import padded_size
+from jaxgp.data.scales import Guess
+from jaxgp.kernels.columns import columns_seen
+from jaxgp.kernels.outputs import count_outputs
+from jaxgp.model import GP
+from jaxgp.parameters import Function, slots
+
+# In order of preference. Short lengthscales with little noise come first: from there the optimiser
+# drops structure as it proves useless, whereas from "smooth and noisy" it cannot find any.
+GUESSES = (
+    Guess(detail=0.75, noise=0.01),
+    Guess(detail=0.25, noise=0.003, reverse=1),
+    Guess(),
+    Guess(detail=0.5, peak=1),
+    Guess(detail=1.0, reverse=1, peak=2),
+    Guess(detail=-0.5, noise=0.01, harmonic=2.0),
+)
+USUAL = GUESSES.index(Guess())
+# Starts are numbered: the last stage's winner, the given values, each guess, and then each restart.
+WINNER, GIVEN, FIRST_GUESS = range(3)
+FIRST_RESTART = FIRST_GUESS + len(GUESSES)
+
+# To this many rows, every start runs on them all.
+_FEW_ROWS = 640
+# A sample of this many rows is trusted to tell which columns matter.
+_TRUSTED_ROWS = 2048
+# Past this many tunable values, the curvature costs more than it saves.
+_MOST_CURVED = 600
+
+
+class Options(NamedTuple):
+    """What the caller asked for. It is static.
+
+    Attributes:
+        optimizer: An optax transformation, or None for quasi-Newton steps.
+        objective: The user's objective, or None for the evidence.
+        max_steps: The most evaluations that one start may have.
+        restarts: How many random starts there are. They are never dropped.
+        is_stochastic: Whether the objective takes a key.
+    """
+
+    optimizer: optax.GradientTransformation | None = None
+    objective: Callable[..., Array] | None = None
+    max_steps: int = 100
+    restarts: int = 0
+    is_stochastic: bool = False
+
+    @property
+    def is_default(self) -> bool:
+        """Whether both the objective and the optimiser are ours."""
+        return self.optimizer is None and self.objective is None
+
+
+class Stage(NamedTuple):
+    """One run of the minimiser, in which weaker starts are dropped by successive halving.
+
+    Attributes:
+        options: What is optimised, and how.
+        starts: The numbers of its starts, with any restarts last.
+        rounds: Pairs of how many starts stay in, and how many evaluations each has had by the end.
+            The best one then runs on.
+        rows: The size of the sample that it runs on, or None for all.
+        warm_rows: In a warm start, the size of the sample that stands for the data. `Dense` then
+            stands for the solver.
+        has_favourite: Whether the first start runs to its end, and others only if they then lead.
+        only_picks: Whether the winner is a start as it began, and not where it ended.
+    """
+
+    options: Options
+    starts: tuple[int, ...]
+    rounds: tuple[tuple[int, int], ...] = ()
+    rows: int | None = None
+    warm_rows: int | None = None
+    has_favourite: bool = False
+    only_picks: bool = False
+
+
+def schedule(gp: GP, rows: int, columns: int, options: Options) -> list[Stage]:
+    """The stages of a fit to data of this shape. It reads no value, only shapes and marks."""
+    if not gp.solver.cost.is_approximate:
+        return _multistart(gp, rows, columns, options, gp.solver.cost.order >= 3)
+    size = _warm_rows(gp, rows, columns)
+    can_move = any(not s.mark.fixed and not s.name.startswith("solver.") for s in slots(gp))
+    exact = _multistart(gp, size, columns, Options(), True) if can_move else []
+    last = Stage(options, (WINNER if size < rows else GIVEN, *_restarts(options)))
+    return [*(stage._replace(warm_rows=size) for stage in exact), last]
+
+
+def padded_rows(gp: GP, rows: int, options: Options) -> int | None:
+    """The size that nearby ones share, with its programs, unless spare rows could alter the fit."""
+    return None if options.objective or gp.solver.cost.is_approximate else padded_size(rows)
+
+
+def wants_curvature(start: GP, options: Options) -> bool:
+    """Whether Newton steps would pay, if the solver offers them. For a network's they never do."""
+    size = sum(slot.value.size for slot in slots(start) if not slot.mark.fixed)
+    has_weights = any(
+        slot.mark.role == "weight" and isinstance(slot.owner, Function)
+        for slot in slots(start.kernel)
+    )
+    return options.is_default and size <= _MOST_CURVED and not has_weights
+
+
+def has_given(gp: GP) -> bool:
+    """Whether the user gave any starting value."""
+    return any(not (slot.mark.unset or slot.mark.fixed) for slot in slots(gp))
+
+
+def _restarts(options: Options) -> range:
+    return range(FIRST_RESTART, FIRST_RESTART + options.restarts)
+
+
+def _warm_rows(gp: GP, rows: int, columns: int) -> int:
+    """How many rows an exact fit should take, to give an approximate one its start."""
+    if rank := gp.solver.cost.rank:
+        size = int(np.clip(4 * rank, 512, _TRUSTED_ROWS))
+    else:
+        size = _TRUSTED_ROWS if rows < 16_384 else 4096
+    outputs = count_outputs(gp.kernel, columns) or 1  # Each row is that many to `Dense`.
+    return min(rows, size, max(4096 // outputs, 16))
+
+
+def _is_ard(gp: GP, columns: int) -> bool:
+    """Whether some tunable lengthscale has, or will get, a value for each of several columns."""
+    seen = columns_seen(gp, ("",) * columns)
+    return any(
+        value.size > 1 or mark.unset and name in seen and seen[name] != ("",)
+        for name, value, mark, _ in slots(gp)
+        if mark.role == "length" and not mark.fixed
+    )
+
+
+def _multistart(gp: GP, rows: int, columns: int, options: Options, is_cubic: bool) -> list[Stage]:
+    """The stages of an exact solver. If it is cubic, starts are compared on a sample."""
+    given, restarts = (GIVEN,) * has_given(gp), _restarts(options)
+    starts = (*given, *range(FIRST_GUESS, FIRST_RESTART))
+    # Early values say little of where a start will end, so all get some steps.
+    rounds = ((len(starts), 6), (4, 15)) if options.optimizer is None else ((len(starts), 1),)
+    if rows <= _FEW_ROWS or not (is_cubic and options.is_default):
+        return [Stage(options, (*starts, *restarts), rounds)]
+
+    size = int(np.clip(2 ** round(np.log2(rows / 4)), 256, _TRUSTED_ROWS))
+    on_sample = Stage(options._replace(restarts=0), starts, rounds, size)
+    on_all = Stage(options, (WINNER, *given, *restarts), ((2, 1),))
+    if size >= _TRUSTED_ROWS or not _is_ard(gp, columns):
+        return [on_sample, on_all]
+
+    # A fit to so small a sample would drop, for good, columns that all the rows would keep.
+    if sum(slot.mark.role in ("length", "period") for slot in slots(gp)) == 1:
+        # With one scale there is little to pick from, so the preferred guess simply runs.
+        starts = (FIRST_GUESS, *given, FIRST_GUESS + USUAL, *restarts)
+        return [Stage(options, starts, ((3, 1),), has_favourite=True)]
+    brief = on_sample.options._replace(max_steps=min(options.max_steps, 6))
+    return [on_sample._replace(options=brief, only_picks=True), on_all]
