@@ -121,6 +121,8 @@ def test_snippets_run_in_order(page):
 
 def test_the_reference_names_everything_public():
     words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
+    extending = set(re.findall(r"\w+", (ROOT / "docs" / "extending.md").read_text()))
+    assert set(jaxgp.extend.__all__) <= extending
     methods = [name for name in vars(jaxgp.Posterior) if not name.startswith("_")]
     names = {*jaxgp.__all__, *jaxgp.kernels.__all__, *jaxgp.solvers.__all__, *methods}
     assert names - words <= {"used", "columns", "exemplar"}

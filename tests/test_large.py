@@ -16,6 +16,7 @@ from jaxgp.linalg.matrices import Explicit
 from jaxgp.linalg.products import product
 from jaxgp.modules import evolve
 from jaxgp.solvers.iterative.conjugate_gradients import conjugate_gradients
+from jaxgp.tuning import schedule
 
 both = jax.jit(jax.value_and_grad(jaxgp.log_marginal_likelihood))
 
@@ -89,9 +90,10 @@ def test_a_fit_moves_points_unless_they_are_fixed():
     start = np.linspace(-1, 1, 8)[:, None]
     held, tuned = (
         jaxgp.optimize_hyperparams(jaxgp.GP(k.RBF(), solver=solvers.Inducing(points)), X, y)
-        for points in (fixed(start), 8)
+        for points in (fixed(start), start)
     )
     assert np.array_equal(held.gp.solver.points, start)
+    assert np.ptp(tuned.gp.solver.points) > 1.5 * np.ptp(start)
     assert tuned.converged
     assert tuned.log_marginal_likelihood > held.log_marginal_likelihood + 1
     assert_close(jaxgp.log_marginal_likelihood(tuned.gp, X, y), tuned.log_marginal_likelihood, 1e-9)
@@ -197,7 +199,8 @@ def test_iterative_never_answers_without_converging():
         traced.predict(X)
 
 
-def test_an_iterative_fit_ends_by_the_dense_optimum():
+def test_an_iterative_fit_ends_by_the_dense_optimum(monkeypatch):
+    monkeypatch.setattr(schedule, "_warm_rows", lambda *_: 24)  # So that it has far to go.
     X, y = problem(600)
     y = y - 0.5 * X[:, 1] + np.cos(X[:, 1])
     fit, best = (
@@ -206,6 +209,7 @@ def test_an_iterative_fit_ends_by_the_dense_optimum():
     )
     reached = jaxgp.log_marginal_likelihood(evolve(fit.gp, solver=solvers.Dense()), X, y)
     assert fit.converged
+    assert fit.history[0] < best.log_marginal_likelihood - 20
     assert reached > best.log_marginal_likelihood - 0.5
     assert_close(jaxgp.log_marginal_likelihood(fit.gp, X, y), fit.log_marginal_likelihood, 1e-9)
 

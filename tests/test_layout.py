@@ -1,9 +1,12 @@
-"""Imports run down the table in docs/architecture.md, and never in a circle."""
+"""Imports run down the table in docs/architecture.md, and no part tests the classes of another."""
 
 import ast
 import graphlib
+import importlib
 import re
 from pathlib import Path
+
+import jaxgp
 
 ROOT = Path(__file__).parent.parent
 
@@ -24,3 +27,25 @@ def test_imports_run_one_way():
             upward = {name for name in names if depth.get(name.split(".")[1], 0) < depth[parts[1]]}
             assert not upward, path
     graphlib.TopologicalSorter(graph).prepare()
+
+
+def nodes_of(kind, *patterns):
+    paths = [path for pattern in patterns for path in (ROOT / "jaxgp").glob(pattern)]
+    found = [(path, node) for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+    return [(path, node) for path, node in found if isinstance(node, kind)]
+
+
+def test_the_edges_import_public_names_alone():
+    edges = "sklearn.py", "plot.py", "acquisition.py", "testing.py", "storage/*.py"
+    for path, node in nodes_of(ast.ImportFrom, *edges):
+        if node.module.startswith("jaxgp") and not node.module.startswith("jaxgp.storage"):
+            public = getattr(importlib.import_module(node.module), "__all__", ())
+            assert {alias.name for alias in node.names} <= set(public), path
+
+
+def test_only_solvers_test_a_solvers_class_and_tuning_tests_no_kernels():
+    for path, call in nodes_of(ast.Call, "**/*.py"):
+        if getattr(call.func, "id", "") in ("isinstance", "issubclass"):
+            names = set(re.findall(r"\w+", ast.unparse(call.args[1])))
+            assert "solvers" in path.parts or not names & set(jaxgp.solvers.__all__), path
+            assert "tuning" not in path.parts or not names & set(jaxgp.kernels.__all__), path

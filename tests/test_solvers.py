@@ -9,18 +9,15 @@ from jax.flatten_util import ravel_pytree
 
 import jaxgp
 from jaxgp import kernels as k
-from jaxgp import solvers
+from jaxgp import solvers, testing
 from jaxgp.modules import evolve
+from jaxgp.tuning import optimize
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
 T = RNG.uniform(0, 30, 157)
 T[5] = T[9]
-Y, Y_VAR, MASK = (
-    np.sin(T) + 0.2 * RNG.normal(size=157),
-    RNG.uniform(0, 0.1, 157),
-    RNG.random(157) > 0.2,
-)
+Y = np.sin(T) + 0.2 * RNG.normal(size=157)
 TEST = np.r_[RNG.uniform(-2, 32, 6), T[3]]
 
 
@@ -30,28 +27,11 @@ def pair(kernel, solver, noise=0.05, mean=0.3):
     return jaxgp.GP(kernel, noise, mean, solver=solver), dense
 
 
-def answers(gp, X, y, y_var, Z):
-    posterior = jaxgp.posterior(gp, X, y, y_var=y_var, mask=MASK)
-    value, (by_model, *by_data) = jax.value_and_grad(
-        lambda gp, y, y_var: jaxgp.log_marginal_likelihood(gp, X, y, y_var=y_var, mask=MASK),
-        range(3),
-    )(gp, y, y_var)
-    return {
-        "evidence": (value, posterior.log_marginal_likelihood),
-        "gradient": (by_model.kernel, by_model.noise_variance, by_model.mean, by_data),
-        "predict": posterior.predict(Z, include_noise=True),
-        "covariance": posterior.predict(Z, full_cov=True),
-        "components": posterior.components(Z),
-        "slopes": posterior.gradient(Z),
-        "loo": [a[MASK] for a in posterior.loo()],
-    }
-
-
 def waves(x):
     return jnp.sin(x * jnp.arange(1, 5) / 2)
 
 
-# With enough points, `Inducing` is exact. So is `Iterative` while n is within its default rank.
+# With enough points, `Inducing` is exact. So is `Iterative`'s evidence, within its default rank.
 CONTRACT = {
     "StateSpace": lambda: (k.Matern32(2.0) * k.Cosine(5.0) + k.White(0.01), solvers.StateSpace()),
     "Inducing": lambda: (k.RBF(2.0) + k.White(0.01) + 0.5, solvers.Inducing(60)),
@@ -69,10 +49,15 @@ CONTRACT = {
 
 @pytest.mark.parametrize("name", CONTRACT)
 def test_contract(name):
-    ours, dense = pair(*CONTRACT[name](), mean=jaxgp.means.Linear(0.01, 0.3))
-    args = T, np.where(MASK, Y, np.nan), Y_VAR, TEST
-    found, expected = (jax.jit(answers)(gp, *args) for gp in (ours, dense))
-    assert_close(found, expected, 1e-7 if name == "Inducing" else 1e-8)
+    kernel, solver = CONTRACT[name]()
+    testing.check_solver(solver, kernel, T, tolerance=1e-7 if name == "Inducing" else 1e-8)
+
+
+def test_iterative_keeps_the_contract_when_its_iterations_do_the_work():
+    solver = solvers.Iterative(tolerance=1e-10, variance_tolerance=1e-12, rank=4, probes=2000)
+    gp = jaxgp.GP(k.Matern32(2.0) + k.White(0.01), 0.05, solver=solver)
+    assert jaxgp.posterior(gp, T, Y).diagnostics["iterations"] > 30
+    testing.check_solver(solver, gp.kernel, T, evidence_tolerance=0.05)
 
 
 @pytest.mark.parametrize("name", ["Inducing", "Iterative", "WeightSpace"])
@@ -176,17 +161,24 @@ def test_state_space_fit_and_update_are_the_dense_ones():
     )
 
 
-def test_state_space_takes_more_harmonics_when_a_fit_needs_them():
+def test_state_space_takes_more_harmonics_when_a_fit_needs_them(monkeypatch):
     y = np.exp(2 * np.sin(T)) + 0.05 * np.random.default_rng(1).normal(size=len(T))
     kernel = k.Periodic(3.0, period=jaxgp.fixed(2 * np.pi))
-    ours, dense = (
-        jaxgp.optimize_hyperparams(gp, T[:60], y[:60])
-        for gp in pair(kernel, solvers.StateSpace(harmonics=6))
-    )
-    assert ours.gp.solver.harmonics > 6
-    assert ours.log_marginal_likelihood == pytest.approx(
-        float(dense.log_marginal_likelihood), abs=1e-3
-    )
+    gp, dense = pair(kernel, solvers.StateSpace(harmonics=6))
+    best = jaxgp.optimize_hyperparams(dense, T[:60], y[:60]).log_marginal_likelihood
+    run, runs = optimize._run_schedule, []
+
+    def recorded(gp, data, key, options, bar):
+        runs.append((key, options.restarts, run(gp, data, key, options, bar)))
+        return runs[-1][2]
+
+    monkeypatch.setattr(optimize, "_run_schedule", recorded)
+    fit = jaxgp.optimize_hyperparams(gp, T[:60], y[:60], restarts=1, key=KEY)
+    assert fit.gp.solver.harmonics > 6 and len(runs) > 1
+    assert fit.log_marginal_likelihood == pytest.approx(float(best), abs=1e-3)
+    assert all(key is KEY and restarts == 1 for key, restarts, _ in runs)
+    assert len(fit.history) == fit.steps == sum(outcome.steps for *_, outcome in runs)
+    assert fit.history[0] == runs[0][2].trace[0] and np.all(np.diff(fit.history) >= 0)
 
 
 def test_state_space_error_bars_take_linear_memory():

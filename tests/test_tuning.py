@@ -11,9 +11,10 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
 
 import jaxgp
-from jaxgp import fixed, optimize_hyperparams, param
+from jaxgp import fixed, optimize_hyperparams, param, solvers
 from jaxgp import kernels as k
 from jaxgp.tuning import minimize as driver
+from jaxgp.tuning import schedule
 
 X, Y = problem(50)
 
@@ -119,7 +120,7 @@ def test_adam_on_an_exact_line_returns_its_best_finite_iterate(dtype):
     assert fit.gp.mean == gp.mean
     assert np.isfinite(fit.history).all() and np.all(np.diff(fit.history) >= 0)
     assert_close(fit.posterior.mean(x), 2 * x, 2e-3)
-    assert fit.status == "max_steps" or fit.at_bounds["noise_variance"] == -1
+    assert fit.at_bounds["noise_variance"] == -1 and fit.at_precision_limit
 
 
 def test_any_objective_and_non_finite_steps():
@@ -135,8 +136,68 @@ def test_any_objective_and_non_finite_steps():
     assert fit.history[-1] == pytest.approx(best, abs=1e-3)
 
 
-def test_max_steps_and_restarts():
-    short = optimize_hyperparams(default(), X, Y, max_steps=2, restarts=3, key=jax.random.key(1))
+def test_restarts_find_an_optimum_that_the_usual_starts_miss():
+    def two_peaks(gp, X, y):
+        u = jnp.log(gp.kernel.alpha)
+        return jnp.logaddexp(-8 * u**2, 5 - 8 * (u - 2) ** 2)
+
+    gp = jaxgp.GP(k.RationalQuadratic(fixed(1), fixed(1)), fixed(0.1), fixed(0))
+    usual, first, second = (
+        optimize_hyperparams(
+            gp, X, Y, objective=two_peaks, restarts=count, key=jax.random.key(seed)
+        )
+        for count, seed in ((0, 0), (12, 0), (12, 1))
+    )
+    assert usual.history[-1] == pytest.approx(0, abs=1e-3)
+    assert [first.history[-1], second.history[-1]] == pytest.approx([5, 5], abs=1e-3)
+    assert first.history[0] != second.history[0]
+
+
+def test_a_stochastic_objective_ends_by_the_optimum_of_its_mean():
+    X, y = problem(400)
+
+    def block(gp, X, y):
+        return jaxgp.log_marginal_likelihood(gp, X, y)
+
+    def one_block(gp, X, y, key):
+        rows = 40 * jax.random.randint(key, (), 0, 10) + jnp.arange(40)
+        return block(gp, X[rows], y[rows])
+
+    def all_blocks(gp, X, y):
+        return jax.vmap(block, (None, 0, 0))(gp, X.reshape(10, 40, 2), y.reshape(10, 40)).mean()
+
+    best = optimize_hyperparams(default(), X, y, objective=all_blocks)
+    fit = optimize_hyperparams(default(), X, y, objective=one_block, max_steps=2000)
+    assert fit.converged and 100 < fit.steps < 2000
+    assert all_blocks(fit.gp, X, y) > best.history[-1] - 0.3
+    assert all_blocks(jaxgp.initialize(default(), X, y), X, y) < best.history[-1] - 5
+
+
+@pytest.mark.parametrize(
+    ("gp", "shape", "expected"),
+    [
+        (default, (640, 3), [(None, None)]),
+        (default, (1000, 1), [(None, 256), (None, None)]),
+        (lambda: jaxgp.GP(k.RBF().on(0) * k.RBF().on(1)), (4000, 2), [(None, 1024), (None, None)]),
+        (default, (4000, 3), [(None, None)]),
+        (default, (10**4, 3), [(None, 2048), (None, None)]),
+        (lambda: jaxgp.GP(k.Matern32(), solver=solvers.StateSpace()), (10**6, 1), [(None, None)]),
+        (
+            lambda: jaxgp.GP(k.RBF(), solver=solvers.Inducing(99)),
+            (10**6, 3),
+            [(512, None), (None, None)],
+        ),
+    ],
+)
+def test_the_schedule_needs_only_shapes(gp, shape, expected):
+    stages = schedule.schedule(gp(), *shape, schedule.Options(restarts=2))
+    assert [(stage.warm_rows, stage.rows) for stage in stages] == expected
+    assert not any(stage.only_picks for stage in stages)
+    assert [stage.options.restarts for stage in stages] == [0] * (len(stages) - 1) + [2]
+
+
+def test_max_steps():
+    short = optimize_hyperparams(default(), X, Y, max_steps=2)
     assert (short.status, short.converged, len(short.history)) == ("max_steps", False, 2)
     assert "not converged" in str(short)
 

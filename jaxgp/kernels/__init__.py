@@ -8,6 +8,7 @@ from jaxgp.kernels.oscillating import SHO, Cosine, Periodic, SpectralMixture
 from jaxgp.kernels.outputs import Coregion
 from jaxgp.kernels.radial import RBF, Matern12, Matern32, Matern52, Radial, RationalQuadratic
 from jaxgp.kernels.simple import Linear, Polynomial, White
+from jaxgp.kernels.state_space import StateSpaceModel
 
 __all__ = [
     "RBF",
@@ -31,6 +32,7 @@ __all__ = [
     "RandomFeatures",
     "RationalQuadratic",
     "SpectralMixture",
+    "StateSpaceModel",
     "Stationary",
     "Sum",
     "Warp",
