@@ -8,7 +8,7 @@ PYTEST ?= -n 2 --dist loadfile
 # The numerical core: the algebra, and the precision that it runs in.
 CORE = conditioning evidence kernels posterior precision solvers block_cholesky
 
-.PHONY: demo test test-core lint package
+.PHONY: demo test test-core test-transformations lint package
 
 demo: $(VENV)/installed-demo
 	$(VENV)/bin/python examples/mauna_loa.py
@@ -18,6 +18,10 @@ test: $(VENV)/installed-test
 
 test-core: $(VENV)/installed-test
 	$(VENV)/bin/python -m pytest -q $(PYTEST) $(CORE:%=tests/test_%.py)
+
+# Every operation, solver and likelihood under every transformation. It takes many hours.
+test-transformations: $(VENV)/installed-test
+	TRANSFORMATION_CASES=all $(VENV)/bin/python -m pytest -q -n auto tests/test_transformations.py
 
 lint: $(VENV)/installed-lint
 	$(VENV)/bin/ruff check .

@@ -1,7 +1,7 @@
 """Bayesian optimisation: scores for where to evaluate next, and a maximiser for them.
 
 Each score is a function from `(m, d)` points to `(m,)` values, where higher is better. It is also a
-pytree, so `maximize` compiles once however often the posterior changes. All seek the minimum of the
+pytree. `maximize` compiles once however often the posterior changes. All seek the minimum of the
 modelled function, unless given `minimize=False`.
 """
 
@@ -10,7 +10,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,13 +22,16 @@ from jaxtyping import ArrayLike, Float
 from jaxgp import Posterior
 from jaxgp.extend import (
     Program,
+    Traced,
     as_real,
     cast,
     default_dtype,
+    evolve,
     is_traced,
     locate,
     on_device,
     result_dtype,
+    trace,
 )
 
 Score = Callable[[Any], Array]
@@ -43,10 +45,15 @@ def _sign(posterior: Posterior, minimize: bool) -> float:
     return -1.0 if minimize else 1.0
 
 
+def _plain(posterior: Posterior) -> Posterior:
+    """Without the user's function objects, by whose identity programs would be told apart."""
+    return evolve(posterior, code=())
+
+
 def _score(formula: Program, posterior: Posterior, sign: float, setting: Any, X: Any) -> Array:
     """A score's formula in the posterior's dtype, since a gain may be far smaller than the mean."""
     points = locate(X, posterior.data, posterior.columns)
-    return formula(points.dtype, posterior, sign, setting, points, given=(X,))
+    return formula(points.dtype, _plain(posterior), sign, setting, points, given=(X,))
 
 
 def _moments(posterior: Posterior, sign: float, X: Any) -> tuple[Array, Array]:
@@ -88,7 +95,7 @@ def log_expected_improvement(
     """
     sign = _sign(posterior, minimize)
     dtype = posterior.prior.compute_dtype
-    best = _incumbent(dtype, posterior, sign) if best is None else on_device(best, dtype)
+    best = _incumbent(dtype, _plain(posterior), sign) if best is None else on_device(best, dtype)
     return Partial(_score_improvement, posterior, sign, best)
 
 
@@ -116,15 +123,15 @@ def thompson(posterior: Posterior, key: Array, *, minimize: bool = True) -> Scor
     return Partial(_thompson, posterior.sample_paths(key, 1), sign)
 
 
-@partial(Program, static=(1, 5))
+@partial(Program, static=(4,))
 def _maximize(
-    arrays: list, skeleton: tuple, lower: Array, upper: Array, key: Array, counts: tuple
+    scores: tuple[Traced, Traced], lower: Array, upper: Array, key: Array, counts: tuple
 ) -> Array:
+    """`scores` are one function, on as many points as there are candidates and then starts."""
     candidates, starts, steps = counts
-    score = jax.tree.unflatten(skeleton[1], eqx.combine(arrays, list(skeleton[0])))
 
     def evaluate(unit: Array) -> tuple[Array, Array]:
-        values = score(lower + unit * (upper - lower))
+        values = scores[len(unit) == starts](lower + unit * (upper - lower))
         if values.shape != (len(unit),):
             raise ValueError(f"score must give one value a point, but gave shape {values.shape}.")
         return values.sum(), jnp.where(jnp.isnan(values), -jnp.inf, values)
@@ -178,8 +185,7 @@ def maximize(
             f"The point would be float32, which cannot resolve the box from {low} to {high}. "
             "Subtract a round number, or call maximize outside jit with NumPy bounds."
         )
-    leaves, structure = jax.tree.flatten(score)
-    arrays, rest = eqx.partition(leaves, eqx.is_array)
     counts = candidates, min(starts, candidates), steps
-    skeleton = tuple(rest), structure
-    return _maximize(dtype, arrays, skeleton, low, high, key, counts, given=(lower, upper))
+    shapes = (jax.ShapeDtypeStruct((count, len(low)), dtype) for count in counts[:2])
+    scores = tuple(trace(score, "", dtype, points) for points in shapes)
+    return _maximize(dtype, scores, low, high, key, counts, given=(lower, upper))

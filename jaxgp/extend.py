@@ -9,13 +9,15 @@ from jaxgp.data.arrays import is_traced
 from jaxgp.data.door import locate
 from jaxgp.data.rounding import cast
 from jaxgp.data.scales import Guess, Scales, Typical
+from jaxgp.functions import Function, frozen
 from jaxgp.inference.problems import prepared
 from jaxgp.inference.sites import Inference, Observations, Sites
 from jaxgp.kernels.outputs import stacked
 from jaxgp.likelihoods.base import arguments_of, each
 from jaxgp.modules import evolve
-from jaxgp.parameters import Function, Mark, Marked, Parameterized, as_leaf, prefixed, slots
+from jaxgp.parameters import Mark, Marked, Parameterized, as_leaf, prefixed, slots
 from jaxgp.precision import Program, default_dtype, on_device, result_dtype
+from jaxgp.tracing import Traced, trace
 
 __all__ = [
     "Data",
@@ -29,6 +31,7 @@ __all__ = [
     "Program",
     "Scales",
     "Sites",
+    "Traced",
     "Typical",
     "arguments_of",
     "as_leaf",
@@ -39,6 +42,7 @@ __all__ = [
     "default_dtype",
     "each",
     "evolve",
+    "frozen",
     "is_traced",
     "locate",
     "on_device",
@@ -48,4 +52,5 @@ __all__ = [
     "result_dtype",
     "slots",
     "stacked",
+    "trace",
 ]

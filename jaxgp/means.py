@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from jaxgp.functions import Function
 from jaxgp.kernels.base import per_column
-from jaxgp.parameters import Function, Parameterized, hyperparameter
+from jaxgp.parameters import Parameterized, hyperparameter
 
 
 class Mean(Parameterized):

@@ -1,6 +1,6 @@
 """The model: hyperparameters and no data."""
 
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -12,13 +12,15 @@ from jaxtyping import ArrayLike, Float
 from jaxgp import means
 from jaxgp.data import Data, arrays
 from jaxgp.data.door import as_inputs, observe
+from jaxgp.functions import Function, frozen
 from jaxgp.kernels import Derivatives, Kernel
+from jaxgp.kernels.base import flat_points
 from jaxgp.kernels.outputs import count_outputs, stacked
 from jaxgp.likelihoods import Gaussian, Likelihood
 from jaxgp.likelihoods.base import arguments_of
 from jaxgp.modules import evolve
 from jaxgp.noise import Interpolated
-from jaxgp.parameters import Function, Parameterized, hyperparameter
+from jaxgp.parameters import Parameterized, Point, hyperparameter
 from jaxgp.precision import as_dtype, default_dtype, program
 from jaxgp.solvers import Dense, Solver, paths, protocols
 
@@ -103,8 +105,16 @@ class GP(Parameterized):
 
     def sample(self, key: Array, X: ArrayLike, num: int = 1) -> Float[Array, "num m"]:
         """Joint draws of f from the prior, in O(m³) with the default solver."""
-        dtype = self.compute_dtype
-        return _sample(dtype, self, as_inputs(X, dtype), key, count(num), given=(X,))
+        points = as_inputs(X, self.compute_dtype)
+        model, points = (
+            frozen(self, points.shape[1:], points.dtype),
+            flat_points(self.kernel, points),
+        )
+        return _sample(points.dtype, model, points, key, count(num), given=(X,))
+
+    def traced(self, point: Point) -> Self:
+        parts = {name: part for name, part in vars(self).items() if isinstance(part, Parameterized)}
+        return evolve(self, **{name: part.traced(point) for name, part in parts.items()})
 
 
 def admit(
@@ -114,8 +124,8 @@ def admit(
     y_var: Any,
     mask: Any,
     arguments: dict[str, Any] | None = None,
-) -> Data:
-    """Takes a call's data through the door, for this model. `data.door.observe` has the details."""
+) -> tuple[GP, Data]:
+    """A call's model and data as programs take them: `frozen`, and through the door."""
     if not isinstance(gp, GP):
         raise TypeError(f"gp must be a jaxgp.GP, as in GP(kernel), but is a {type(gp).__name__}.")
     likelihood = gp.likelihood
@@ -126,7 +136,35 @@ def admit(
         evolve(likelihood, **arguments).check(y)
 
     arguments = arguments_of(likelihood) if arguments is None else arguments
-    return observe(X, y, y_var, mask, arguments, dtype=gp.compute_dtype, check=check)
+    data = observe(X, y, y_var, mask, arguments, dtype=gp.compute_dtype, check=check)
+    if data.shape:
+        flat_points(gp.kernel, data.points())
+    return frozen(gp, data.shape or data.X.shape[1:], data.X.dtype), data
+
+
+def admit_tasks(gp: GP, X: Any, y: Any, y_var: Any, mask: Any) -> tuple[GP, Data]:
+    """`admit`, for arrays with a leading axis of tasks."""
+    X = arrays.as_real(X, "X")
+
+    def pooled(name: str, value: Any) -> Any:
+        if value is None or (array := arrays.as_real(value, name)).ndim == 0:
+            return value
+        if array.ndim < 2 or array.shape[:2] != X.shape[:2]:
+            raise ValueError(
+                f"With tasks=True, each array has the shape (tasks, n, ...), but X has {X.shape} "
+                f"and {name} has {array.shape}. Pad short tasks, and pass a mask."
+            )
+        return array.reshape(-1, *array.shape[2:])
+
+    rows = [pooled(*item) for item in {"X": X, "y": y, "y_var": y_var, "mask": mask}.items()]
+    own = arguments_of(gp.likelihood) if isinstance(gp, GP) else {}
+    model, data = admit(gp, *rows, arguments={name: pooled(name, v) for name, v in own.items()})  # type: ignore[misc]
+    return model, jax.tree.map(lambda array: array.reshape(*X.shape[:2], -1), data)
+
+
+def smaller(gp: GP, *_: Any) -> str:
+    """What to do if a model's solver needs too much memory."""
+    return gp.solver.cost.advice
 
 
 def count(num: Any) -> int:
@@ -156,7 +194,7 @@ def _at(value: Any, X: Array, outputs: int, name: str) -> Array:
     return _per_output(values, outputs, name) if len(X) else jnp.zeros((0, 1), X.dtype)
 
 
-@program(static=(3,))
+@program(static=(3,), advise=lambda *_: "Draw at fewer points, or use solvers.StateSpace().")
 def _sample(gp: GP, X: Array, key: Array, num: int) -> Array:
     correlated = count_outputs(gp.kernel, X.shape[1])
     outputs, (kernel, rows) = correlated or gp.likelihood.latents, stacked(gp.kernel, X)

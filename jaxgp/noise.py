@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxgp.data.scales import Scales
-from jaxgp.parameters import Function, Parameterized, hyperparameter
+from jaxgp.functions import Function
+from jaxgp.parameters import Parameterized, hyperparameter
 
 
 class Interpolated(Parameterized):

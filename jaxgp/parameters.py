@@ -6,7 +6,7 @@ fixed, its bounds and its prior) is a static `Mark` on the module that owns it.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -18,9 +18,10 @@ from jaxgp.data.arrays import as_real, is_traced, require, require_finite
 from jaxgp.data.scales import Scales, Typical
 from jaxgp.linalg.internals import unrounded
 from jaxgp.modules import Module, evolve
-from jaxgp.precision import FLOAT32, FLOAT64, default_dtype, is_float64, usual_dtype
+from jaxgp.precision import FLOAT32, FLOAT64, default_dtype, is_float, is_float64, usual_dtype
 
 M = TypeVar("M")
+Point = jax.ShapeDtypeStruct
 
 # A role gives a hyperparameter's units, and so its starting value and its range.
 Role = Literal[
@@ -103,17 +104,26 @@ def param(
     value: Any = None,
     *,
     bounds: tuple[Any, Any] | None = None,
-    prior: Callable[[Array], Array] | None = None,
+    prior: Any = None,
 ) -> Any:
     """Gives a hyperparameter bounds or a prior.
 
     Args:
         value: The starting value. Without one it is taken from the data.
         bounds: `(lower, upper)`: numbers, one a column, or None for an open side.
-        prior: The log density of the natural value. It makes `optimize_hyperparams` a MAP fit.
+        prior: The log density of the natural value, or a distribution with a `log_prob`, such as
+            NumPyro's, whose support gives default bounds. It makes `optimize_hyperparams` a MAP fit.
     """
+    if hasattr(prior, "log_prob"):
+        support = getattr(prior, "support", None)
+        ends = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
+        is_limited = ends[1] is not None or ends[0] is not None and np.any(ends[0])
+        bounds, prior = ends if bounds is None and is_limited else bounds, prior.log_prob
     if prior is not None and not callable(prior):
-        raise TypeError(f"prior must be a log-density function, but is {prior!r}.")
+        raise TypeError(
+            f"prior must be a log-density function that JAX can trace, such as "
+            f"jax.scipy.stats.norm.logpdf, or a NumPyro distribution, but is {prior!r}."
+        )
     if bounds is not None:
         if not hasattr(bounds, "__len__") or len(bounds) != 2:
             raise ValueError(f"bounds must be a pair (lower, upper), but is {bounds!r}.")
@@ -210,6 +220,14 @@ class Parameterized(Module):
                 )
         return found
 
+    def traced(self, point: Point) -> Self:
+        """The module with each user's function in it traced, given the point that it is called on."""
+        return self
+
+    def mark_of(self, field: str, key: Any) -> Mark | None:
+        """The mark of a leaf within a field, if it has one. `key` is the last of its path."""
+        return dict(self.marks).get(field)
+
     def default_prior(self, name: str) -> Array | float:
         """The log prior of a hyperparameter that was given none."""
         return 0.0
@@ -256,18 +274,17 @@ def slots(model: Any) -> list[Slot]:
     """Every leaf of a model, in pytree order. Unmarked floats, such as weights, are free."""
     found = []
     for path, leaf in jax.tree.leaves_with_path(model):
-        node, owner, depth = model, None, 0
-        for at, key in enumerate(path):
+        labels = [
+            getattr(key, "name", getattr(key, "key", getattr(key, "idx", None))) for key in path
+        ]
+        node, owner, mark = model, None, None
+        for key, label in zip(path, labels, strict=True):
             if isinstance(node, Parameterized):
-                owner, depth = node, at
-            label = getattr(key, "name", getattr(key, "key", getattr(key, "idx", None)))
+                owner, mark = node, node.mark_of(str(label), labels[-1])
             is_item = isinstance(node, dict | list | tuple) and not hasattr(key, "name")
             node = node[label] if is_item else getattr(node, str(label), None)
-        mark = Mark("weight", fixed=not jnp.issubdtype(jnp.result_type(leaf), jnp.floating))
-        if owner is not None and getattr(path[depth], "name", None) != "weights":
-            mark = dict(owner.marks).get(str(label), mark)
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
-        found.append(Slot(name.replace("function.parameters.", ""), leaf, mark, owner))
+        name = ".".join(map(str, labels)).replace("function.parameters.", "")
+        found.append(Slot(name, leaf, mark or Mark("weight", fixed=not is_float(leaf)), owner))
     return found
 
 
@@ -294,62 +311,28 @@ def as_given(model: M) -> M:
     return model if usual_dtype() == FLOAT64 else map_slots(convert, model)
 
 
+def map_modules(function: Callable[[str, Any], Any], node: M, path: str = "") -> M:
+    """A model with `function(path, module)` in place of each module that has hyperparameters."""
+
+    def is_inner(part: Any) -> bool:
+        return part is not node and isinstance(part, Parameterized)
+
+    def visit(keys: tuple, part: Any) -> Any:
+        return (
+            map_modules(function, part, path + jax.tree_util.keystr(keys))
+            if is_inner(part)
+            else part
+        )
+
+    mapped = jax.tree.map_with_path(visit, node, is_leaf=is_inner)
+    return function(path, mapped) if isinstance(node, Parameterized) else mapped
+
+
 def remarked(model: M, **changes: Any) -> M:
     """The model with these changes to every mark."""
 
-    def visit(node: Any) -> Any:
-        if not isinstance(node, Parameterized):
-            return node
-        marks = tuple((name, dataclasses.replace(m, **changes)) for name, m in node.marks)
-        children = jax.tree.map(visit, node, is_leaf=lambda x: x is not node and is_module(x))
-        return evolve(children, marks=marks)
+    def change(_: str, module: Parameterized) -> Parameterized:
+        marks = tuple((name, dataclasses.replace(mark, **changes)) for name, mark in module.marks)
+        return evolve(module, marks=marks)
 
-    def is_module(node: Any) -> bool:
-        return isinstance(node, Parameterized)
-
-    return jax.tree.map(visit, model, is_leaf=is_module)
-
-
-class Function(Parameterized):
-    """A user's function or Equinox module, with named hyperparameters, as a pytree of arrays.
-
-    Attributes:
-        weights: The arrays inside the callable, in its own structure.
-        parameters: The hyperparameters that it takes by keyword.
-    """
-
-    weights: Any
-    parameters: dict[str, Array]
-    skeleton: tuple = eqx.field(static=True)
-
-    def __init__(self, function: Callable, parameters: dict[str, Any], *, positive: bool = False):
-        """With `positive`, a hyperparameter stays positive unless its start or bounds are not."""
-        if not callable(function):
-            raise TypeError(f"Expected a function, but got {function!r}.")
-        self.weights, rest = eqx.partition(function, eqx.is_array)
-        leaves, structure = jax.tree.flatten(rest)
-        self.skeleton = (tuple(leaves), structure)
-        self.parameters, marks = {}, []
-        for name, given in sorted(parameters.items()):
-            value, mark = settle(given, "real", name)
-            signed = mark.bounds is not None and np.any(np.less(mark.bounds[0], 0))
-            if positive and not signed and (mark.unset or is_traced(value) or np.min(value) > 0):
-                value, mark = settle(given, "positive", name)
-            self.parameters[name] = value
-            marks.append((name, mark))
-        self.marks = tuple(marks)
-
-    @property
-    def callable(self) -> Callable:
-        """The function or module, with its current weights."""
-        leaves, structure = self.skeleton
-        return eqx.combine(self.weights, jax.tree.unflatten(structure, leaves))
-
-    def __call__(self, *points: Array) -> Array:
-        # Products in users' code get the precision that ours have.
-        with jax.default_matmul_precision("highest"):
-            return jnp.asarray(self.callable(*points, **self.parameters), points[0].dtype)
-
-    def __repr__(self) -> str:
-        name = getattr(self.callable, "__name__", type(self.callable).__name__)
-        return ", ".join([name, *(f"{k}={show(v)}" for k, v in self.parameters.items())])
+    return map_modules(change, model)

@@ -3,7 +3,6 @@
 Neither depends on JAX's x64 flag being on, and no call leaves a JAX setting changed.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import find_top_trace
 
-from jaxgp.linalg.float64 import in_float64
+from jaxgp.linalg import boundary
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -46,9 +45,15 @@ def is_bare() -> bool:
     return find_top_trace(()) is _NO_TRANSFORMATION
 
 
-def enabled(dtype: np.dtype) -> contextlib.AbstractContextManager:
-    """A context in which JAX has this dtype. Under a transformation, only a `Program` is safe."""
-    return jax.enable_x64(True) if dtype == FLOAT64 else contextlib.nullcontext()
+def has_x64(dtype: np.dtype) -> bool:
+    """The x64 flag within a computation of this dtype."""
+    return dtype == FLOAT64 or jax.enable_x64.value
+
+
+def to_host(array: Any) -> np.ndarray:
+    """`np.asarray`, which a caller's transfer guard is not meant to stop."""
+    with jax.transfer_guard_device_to_host("allow"):
+        return np.asarray(array)
 
 
 def is_float(leaf: Any) -> bool:
@@ -86,18 +91,18 @@ def result_dtype(dtype: np.dtype, *given: Any) -> np.dtype:
     return dtype if usual_dtype() == FLOAT64 or _wants_numpy(given) else FLOAT32
 
 
-def exemplar(*given: Any) -> Any:
-    """An empty array that `for_caller` treats as it would these data.
+def exemplar(batch: tuple[int, ...], *given: Any) -> Any:
+    """An empty array, or a batch of them, that `for_caller` treats as it would these data.
 
     As a pytree's leaf, it becomes a JAX array in any transformation.
     """
-    empty = np.zeros(0, FLOAT32)
+    empty = np.zeros((*batch, 0), FLOAT32)
     return next((jax.device_put(empty) for array in given if isinstance(array, jax.Array)), empty)
 
 
 def _to_numpy(tree: Any) -> Any:
     # A copy can be written to, and `[()]` makes a single number a scalar.
-    return jax.tree.map(lambda array: np.array(array)[()], tree)
+    return jax.tree.map(lambda array: np.array(to_host(array))[()], tree)
 
 
 def for_caller(tree: Any, *given: Any) -> Any:
@@ -111,15 +116,27 @@ def for_caller(tree: Any, *given: Any) -> Any:
     return _to_numpy(tree) if _wants_numpy(given) else cast_floats(tree, FLOAT32)
 
 
+def _fewer(*_: Any) -> str:
+    return "Give it fewer points at a time."
+
+
 class Program:
     """A compiled function that runs in a chosen dtype, to which its floating arguments are cast.
+
+    It keeps a bounded number of compilations, and refuses a call that needs too much memory.
 
     Args:
         function: From pytrees of arrays to a pytree of arrays.
         static: The positions of the arguments that are not arrays.
+        advise: From the other arguments to what that refusal advises.
     """
 
-    def __init__(self, function: Callable, static: tuple[int, ...] = ()):
+    # Each holds some hundred memory maps, of which a process may have 65,530.
+    MOST_COMPILATIONS = 64
+
+    def __init__(
+        self, function: Callable, static: tuple[int, ...] = (), advise: Callable[..., str] = _fewer
+    ):
         def body(dtype: np.dtype, narrow: bool, settings: tuple, *arrays: Any) -> Any:
             args = list(cast_floats(arrays, dtype))
             for position, setting in zip(static, settings, strict=True):
@@ -128,20 +145,51 @@ class Program:
             return cast_floats(results, FLOAT32) if narrow else results
 
         body.__name__ = body.__qualname__ = function.__name__
-        self._static, self._compiled = static, jax.jit(body, static_argnums=(0, 1, 2))
+        self._body, self._static, self._advise = body, static, advise
+        self._forget()
+
+    def _forget(self) -> None:
+        def run(static: tuple, *arrays: Any) -> Any:
+            self._compilations += 1
+            return boundary.staged(self._body, static, self._advise, *arrays)(*arrays)
+
+        run.__name__ = run.__qualname__ = self._body.__name__
+        self._compiled, self._compilations = jax.jit(run, static_argnums=0), 0
+
+    def _sorted(self, args: tuple) -> tuple[tuple, list]:
+        settings = tuple(args[i] for i in self._static)
+        return settings, [arg for i, arg in enumerate(args) if i not in self._static]
 
     def __call__(self, dtype: np.dtype, *args: Any, given: tuple | None = None) -> Any:
         """The results: as `for_caller` has them if the caller's data is `given`, else as made."""
-        settings = tuple(args[i] for i in self._static)
-        arrays = [arg for i, arg in enumerate(args) if i not in self._static]
-        if usual_dtype() == FLOAT64 or dtype == FLOAT32:
-            return self._compiled(dtype, False, settings, *arrays)
-        narrow = given is not None and not _wants_numpy(given)
+        (settings, arrays), x64 = self._sorted(args), has_x64(dtype)
+        is_converted = given is not None and x64 and usual_dtype() == FLOAT32
+        narrow = is_converted and not _wants_numpy(given or ())
+        static = dtype, narrow, settings
         if not is_bare():
-            return in_float64(self._compiled, (dtype, narrow, settings), *arrays)
-        with jax.enable_x64(True):
-            results = self._compiled(dtype, narrow, settings, *arrays)
-        return results if given is None or narrow else _to_numpy(results)
+            with jax.enable_x64(x64):
+                return boundary.staged(self._body, static, self._advise, *arrays)(*arrays)
+        if self._compilations >= self.MOST_COMPILATIONS:
+            self._forget()
+        with (jax.enable_x64 if boundary.has_our_settings() else boundary.settings)(x64):  # type: ignore[operator]
+            results = self._compiled(static, *arrays)
+        return _to_numpy(results) if is_converted and not narrow else results
+
+    def _staged(self, dtype: np.dtype, args: tuple) -> Any:
+        settings, arrays = self._sorted(args)
+        with jax.enable_x64(has_x64(dtype)):
+            return boundary.staged(self._body, (dtype, False, settings), self._advise, *arrays)
+
+    def shapes(self, dtype: np.dtype, *args: Any) -> Any:
+        """The shapes and dtypes of the results."""
+        call, _, tree = self._staged(dtype, args)
+        types = (jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in call.jaxpr.outvars)
+        return jax.tree.unflatten(tree, types)
+
+    def require_room(self, dtype: np.dtype, *args: Any) -> None:
+        """Refuses now what a later call with these shapes would refuse."""
+        platform = jax.default_backend().replace("gpu", "cuda")
+        boundary.require_room(self._staged(dtype, args).call, platform)
 
 
 def on_device(tree: Any, dtype: np.dtype) -> Any:
@@ -152,6 +200,6 @@ def on_device(tree: Any, dtype: np.dtype) -> Any:
 _identity = Program(lambda tree: tree)
 
 
-def program(*, static: tuple[int, ...]) -> Callable[[Callable], Program]:
-    """`Program` as a decorator, for a function with static arguments."""
-    return functools.partial(Program, static=static)
+def program(**options: Any) -> Callable[[Callable], Program]:
+    """`Program` as a decorator, with its options."""
+    return functools.partial(Program, **options)

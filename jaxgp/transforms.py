@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxgp.functions import withheld
 from jaxgp.modules import Module
 from jaxgp.parameters import Mark, as_given, slots
 from jaxgp.precision import FLOAT64, Program, is_float64, usual, usual_dtype
+from jaxgp.tracing import Traced, trace
 
 
 def _interval(mark: Mark) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -130,3 +132,14 @@ def log_prior(gp: Any) -> Array | float:
         for name, value, mark, owner in slots(gp)
         if mark.prior or not (owner is None or mark.fixed)
     )
+
+
+def traced_priors(gp: Any, dtype: np.dtype) -> dict[str, Traced]:
+    """By name, what the priors given with `param` now compute."""
+    return {s.name: trace(s.mark.prior, "", dtype, s.value) for s in slots(gp) if s.mark.prior}
+
+
+def withheld_log_prior(gp: Any, priors: dict[str, Traced]) -> Array | float:
+    """`log_prior` of a frozen model, given its `traced_priors`."""
+    given = (jnp.sum(priors[s.name](s.value)) for s in slots(gp) if s.mark.prior is withheld)
+    return sum(given, log_prior(gp))

@@ -29,7 +29,7 @@ class Watched(kernels.Matern32):
 
         if len(X) * len(Z) > 40**2:
             try:
-                device = jax.lax.axis_index("rows")
+                device = jax.lax.axis_index("data")
             except NameError:
                 device = -1
             jax.debug.callback(record, device, X[0, 0], Z[0, 0])

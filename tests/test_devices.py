@@ -116,8 +116,7 @@ def test_a_float32_model_stays_float32_when_x64_is_on(name, monkeypatch):
     ],
 )
 @pytest.mark.parametrize("mode", ["x64 off"])
-def test_programs_do_not_grow_with_n(name, operation, mode, monkeypatch):
-    monkeypatch.setattr(solvers.base, "_memory", lambda: np.inf)
+def test_programs_do_not_grow_with_n(name, operation, mode):
     # Narrow rows are not cut into chunks until there are very many.
     least = 300_000 if name in ("Inducing", "WeightSpace") else 30_000
     sizes = [

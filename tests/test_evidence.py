@@ -144,7 +144,7 @@ def test_gradient_follows_the_jitter():
 @pytest.mark.parametrize("n", [30, 330])
 def test_the_optimisers_score_is_the_gradient_and_the_average_information(n):
     (X, y), (flat, unravel) = problem(n), ravel_pytree(model())
-    data = jax.device_put(admit(model(), X, y, None, None))
+    data = jax.device_put(admit(model(), X, y, None, None)[1])
     score = jax.jit(
         lambda flat: model().solver.score(lambda u: build_problem(unravel(u), data).problem(), flat)
     )

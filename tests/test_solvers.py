@@ -168,8 +168,8 @@ def test_state_space_takes_more_harmonics_when_a_fit_needs_them(monkeypatch):
     best = jaxgp.optimize_hyperparams(dense, T[:60], y[:60]).log_marginal_likelihood
     run, runs = optimize._run_schedule, []
 
-    def recorded(gp, data, key, options, bar):
-        runs.append((key, options.restarts, run(gp, data, key, options, bar)))
+    def recorded(gp, data, key, callbacks, options, bar):
+        runs.append((key, options.restarts, run(gp, data, key, callbacks, options, bar)))
         return runs[-1][2]
 
     monkeypatch.setattr(optimize, "_run_schedule", recorded)

@@ -21,8 +21,9 @@ from saved_models import FRAMES, Cauchy, belief, cases, cauchy, drift, findings,
 import jaxgp
 from jaxgp import fixed, means, param, solvers
 from jaxgp import kernels as k
+from jaxgp.functions import Function
 from jaxgp.likelihoods import Poisson, StudentT
-from jaxgp.parameters import Function, Parameterized
+from jaxgp.parameters import Parameterized
 from jaxgp.storage.tags import TAGS
 
 X, Y = problem(12)
@@ -212,7 +213,11 @@ def test_every_public_class_has_a_tag_with_all_its_arguments():
     ours = {c for c in classes if issubclass(c, Parameterized)} - bases
     stored = {tag.kind: set(tag.arguments.split()) for tag in TAGS.values()}
     for kind in ours - {Parameterized, Function, solvers.Solver} | {jaxgp.GP, jaxgp.Laplace}:
-        assert stored[kind] == {f.name for f in dataclasses.fields(kind)} - {"marks", "mesh"}
+        assert stored[kind] == {f.name for f in dataclasses.fields(kind)} - {
+            "marks",
+            "mesh",
+            "is_slice",
+        }
 
 
 def test_a_file_names_public_tags_and_arguments_alone(path):

@@ -221,11 +221,11 @@ def test_progress_is_silent_unless_asked_for(capsys):
 def test_ctrl_c_returns_the_best_fit_so_far(monkeypatch):
     advance, calls = driver.advance, []
 
-    def interrupted(objective, states, budget):
+    def interrupted(dtype, objective, states, budget):
         calls.append(budget)
         if len(calls) > 1:
             raise KeyboardInterrupt
-        return advance(objective, states, np.int32(3))
+        return advance(dtype, objective, states, np.int32(3))
 
     monkeypatch.setattr(driver, "advance", interrupted)
     with pytest.warns(UserWarning, match="Interrupted"):

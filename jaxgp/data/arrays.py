@@ -1,11 +1,15 @@
 """Turning what users hold into real arrays, and refusing what cannot be."""
 
 import datetime
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxgp.precision import to_host
 
 # Concrete values stay in NumPy until a compiled program takes them; traced ones are JAX arrays.
 AnyArray = Any
@@ -59,6 +63,8 @@ def as_real(value: Any, name: str) -> AnyArray:
     """A numeric array. Dates become days since 1970 in UTC, and durations become days."""
     if type(value) is np.ndarray or isinstance(value, jax.core.Tracer):
         array: AnyArray = value
+    elif isinstance(value, jax.Array):
+        array = to_host(value)
     elif isinstance(value, np.ma.MaskedArray):
         array = np.where(value.mask, np.nan, as_real(value.data, name))
     elif names := column_names(value):
@@ -91,6 +97,14 @@ def as_points(X: Any, name: str = "X") -> AnyArray:
     return X[:, None] if X.ndim == 1 else X
 
 
+def as_rows(X: Any, name: str = "X") -> tuple[AnyArray, tuple[int, ...]]:
+    """`as_points`, with rows of several axes flattened; and the shape of such a row, or else ()."""
+    X = as_real(X, name)
+    if X.ndim < 3:
+        return as_points(X, name), ()
+    return as_points(X.reshape(len(X), math.prod(X.shape[1:])), name), X.shape[1:]
+
+
 def require(holds: np.ndarray, array: np.ndarray, name: str, advice: str) -> None:
     """Raises an error that names the first row in which a condition fails."""
     if not holds.all():
@@ -106,10 +120,12 @@ def require_finite(array: AnyArray, name: str, advice: str = "Remove or fill tha
 
 
 def beside(tree: Any, *inputs: Any) -> Any:
-    """Puts host arrays back on the device that the caller's arrays were committed to."""
+    """Puts host arrays back on the device that the caller's were committed to, or on each of them."""
     for given in inputs:
         if isinstance(given, jax.Array) and not is_traced(given) and given.committed:
-            devices = given.devices()
+            place = given.sharding
+            if isinstance(place, NamedSharding):
+                place = NamedSharding(place.mesh, PartitionSpec())
             with jax.enable_x64(True):
-                return jax.device_put(tree, *devices) if len(devices) == 1 else tree
+                return jax.device_put(tree, place)
     return tree

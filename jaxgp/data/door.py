@@ -76,7 +76,7 @@ def observe(
         dtype: That of the computation.
         check: Refuses a y that the model cannot have produced with those arguments.
     """
-    given, X, y = (X, y), arrays.as_points(X), as_outputs(y)
+    given, (X, shape), y = (X, y), arrays.as_rows(X), as_outputs(y)
     if len(X) != len(y):
         raise ValueError(f"X has {len(X)} rows but y has {len(y)}. Give one y for each row of X.")
     if len(X) == 0:
@@ -93,7 +93,7 @@ def observe(
     X = rounding.cast_points(X, dtype, "X", None if mask is None else mask.any(axis=1))
     y = rounding.cast_outputs(y, dtype, mask)
     y_var = None if y_var is None else rounding.cast(y_var, dtype)
-    data = assemble(Data, X=X, y=y, y_var=y_var, mask=mask, arguments=arguments)
+    data = assemble(Data, X=X, y=y, y_var=y_var, mask=mask, arguments=arguments, shape=shape)
     return beside(data, *given)
 
 
@@ -103,16 +103,27 @@ def as_arguments(given: dict[str, Any], rows: int, outputs: int, dtype: np.dtype
 
 
 def as_inputs(X: Any, dtype: np.dtype, name: str = "X") -> AnyArray:
-    """Checks points that come without observations."""
-    points = arrays.as_points(X, name)
+    """Checks points that come without observations. Rows of several axes keep their shape."""
+    points, shape = arrays.as_rows(X, name)
     arrays.require_finite(points, name)
-    return beside(rounding.cast_points(points, dtype, name), X)
+    points = rounding.cast_points(points, dtype, name)
+    return beside(points.reshape(len(points), *shape) if shape else points, X)
+
+
+def require_shape(shape: tuple[int, ...], data: Data) -> None:
+    """Refuses new rows of several axes that are not shaped as the data's."""
+    if shape not in ((), data.shape):
+        raise ValueError(
+            f"Each row of X has shape {shape}, but the model was fitted on rows of shape "
+            f"{data.shape or data.X.shape[-1:]}."
+        )
 
 
 def locate(X: Any, data: Data, columns: tuple[str, ...] | None = None) -> Array:
     """Checks test points, and puts them in the dtype of the training data."""
     points, width = arrays.as_real(arrays.in_order(X, columns), "X"), data.X.shape[-1]
-    points = arrays.as_points(points.reshape(1) if points.ndim == 0 else points)
+    points, shape = arrays.as_rows(points.reshape(1) if points.ndim == 0 else points)
+    require_shape(shape, data)
     if points.shape[1] != width:
         raise ValueError(
             f"X has {points.shape[1]} columns, but the model was fitted on {width}. "

@@ -22,6 +22,7 @@ class Data(Module):
         y_var: Known noise variances, of shape `(n, 1)` or `(n, p)`.
         mask: Where y is observed, likewise.
         arguments: The likelihood's per-row arguments, likewise, by name.
+        shape: That of one row of X as it was given, if that had several axes.
     """
 
     X: Array
@@ -29,10 +30,19 @@ class Data(Module):
     y_var: Array | None = None
     mask: Array | None = None
     arguments: dict[str, Array] = eqx.field(default_factory=dict)
+    shape: tuple[int, ...] = eqx.field(static=True, default=())
+
+    def points(self) -> Array:
+        """X, with rows in the shape that they were given in."""
+        return self.X.reshape(len(self.X), *self.shape) if self.shape else self.X
+
+    def pooled(self) -> "Data":
+        """The rows of all tasks together, if the arrays have a leading axis of tasks."""
+        return jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), self)
 
     def observed(self) -> Array:
         """The mask, which is all true if none was given."""
-        return jnp.ones((len(self.X), 1), bool) if self.mask is None else self.mask
+        return jnp.ones((*self.X.shape[:-1], 1), bool) if self.mask is None else self.mask
 
     def cleaned(self) -> "Data":
         """The data with harmless values wherever the mask is false."""

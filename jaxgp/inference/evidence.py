@@ -10,13 +10,13 @@ from jaxgp.data.rounding import USE_FLOAT64
 from jaxgp.inference.problems import approximate, inference_of
 from jaxgp.kernels import Derivatives
 from jaxgp.kernels.derivatives import too_rough
-from jaxgp.model import GP, admit
-from jaxgp.precision import FLOAT32, Program
+from jaxgp.model import GP, admit, smaller
+from jaxgp.precision import FLOAT32, Program, to_host
 
 
 def has_failed(result: Array) -> bool:
     """Whether a result can be read, and has NaN in it."""
-    return not is_traced(result) and bool(np.isnan(np.asarray(result)).any())
+    return not is_traced(result) and bool(np.isnan(to_host(result)).any())
 
 
 def require_success(gp: GP, result: Array) -> None:
@@ -39,7 +39,7 @@ def evidence(gp: GP, data: Data) -> Array:
     return regression.evidence() if sites is None else sites.evidence
 
 
-_evidence = Program(evidence)
+_evidence = Program(evidence, advise=smaller)
 
 
 def log_marginal_likelihood(
@@ -67,7 +67,7 @@ def log_marginal_likelihood(
     >>> round(float(jaxgp.log_marginal_likelihood(gp, [0.0], [0.0])), 4)
     -1.2655
     """
-    data = admit(gp, X, y, y_var, mask)
-    value = _evidence(data.X.dtype, gp, data, given=(X, y))
+    model, data = admit(gp, X, y, y_var, mask)
+    value = _evidence(data.X.dtype, model, data, given=(X, y))
     require_success(gp, value)
     return value

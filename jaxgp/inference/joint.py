@@ -13,7 +13,7 @@ from jaxgp.linalg.cholesky import cholesky
 from jaxgp.linalg.primitives import matmul
 from jaxgp.model import GP, admit, squeezed
 from jaxgp.modules import Module, evolve
-from jaxgp.precision import Program
+from jaxgp.precision import Program, program
 from jaxgp.solvers import Dense
 from jaxgp.solvers.problem import Problem
 
@@ -50,11 +50,10 @@ def _density(joint: LogJointDensity, white: Array) -> Array:
     return observations.log_densities(f).sum() + jax.scipy.stats.norm.logpdf(white).sum()
 
 
-@Program
+@program(advise=lambda *_: "It is dense whatever the solver, so use fewer rows.")
 def _factorised(gp: GP, data: Data) -> LogJointDensity:
     kernel, X = stacked(gp.kernel, data.cleaned().X)
     prior = Problem(kernel, X, X[:, :0], jnp.zeros_like(X[:, 0]), None)
-    Dense().prepare(prior)
     U, _ = cholesky(prior.covariance(unwrap=False))
     return LogJointDensity(gp, data, U)
 
@@ -73,7 +72,7 @@ def log_joint_density(
     whatever the solver. It is differentiable in `gp`, so hyperparameters can be sampled too. It
     takes the arguments of `log_marginal_likelihood`.
     """
-    data = admit(gp, X, y, y_var, mask)
+    gp, data = admit(gp, X, y, y_var, mask)
     gp = evolve(gp, solver=Dense())
     joint = _factorised(data.X.dtype, gp, data)
     require_success(gp, joint.cholesky)

@@ -11,15 +11,16 @@ from jaxgp.inference.evidence import evidence, require_success
 from jaxgp.inference.problems import approximate, observations_of
 from jaxgp.inference.sites import cavities
 from jaxgp.likelihoods import Gaussian
-from jaxgp.model import GP, admit
+from jaxgp.model import GP, admit, smaller
 from jaxgp.modules import Module
 from jaxgp.parameters import slots
-from jaxgp.precision import Program, on_device
+from jaxgp.precision import on_device, program
 from jaxgp.solvers import protocols
-from jaxgp.transforms import Builder, log_prior
+from jaxgp.tracing import Traced
+from jaxgp.transforms import Builder, traced_priors, withheld_log_prior
 
 
-@Program
+@program(advise=smaller)
 def _loo_log_density(gp: GP, data: Data) -> Array:
     (regression, sites), observed = approximate(gp, data), data.observed()
     if sites is None:
@@ -46,16 +47,17 @@ def loo_log_density(
 
     It takes the arguments of `log_marginal_likelihood`.
     """
-    data = admit(gp, X, y, y_var, mask)
-    value = _loo_log_density(data.X.dtype, gp, data, given=(X, y))
+    model, data = admit(gp, X, y, y_var, mask)
+    value = _loo_log_density(data.X.dtype, model, data, given=(X, y))
     require_success(gp, value)
     return value
 
 
-@Program
-def _log_posterior_density(build: Builder, data: Data, free: dict[str, Array]) -> Array:
-    gp = build.natural(free)
-    return evidence(gp, data) + log_prior(gp) + build.log_jacobian(free)
+@program(advise=lambda density, _: smaller(density.build.template))
+def _log_posterior_density(density: "LogPosteriorDensity", free: dict[str, Array]) -> Array:
+    gp = density.build.natural(free)
+    prior = withheld_log_prior(gp, density.priors) + density.build.log_jacobian(free)
+    return evidence(gp, density.data) + prior
 
 
 class LogPosteriorDensity(Module):
@@ -63,10 +65,11 @@ class LogPosteriorDensity(Module):
 
     build: Builder
     data: Data
+    priors: dict[str, Traced]
 
     def __call__(self, free: dict[str, Array]) -> Float[Array, ""]:
         dtype, given = self.build.template.compute_dtype, tuple(jax.tree.leaves(free))
-        return _log_posterior_density(dtype, self.build, self.data, free, given=given)
+        return _log_posterior_density(dtype, self, free, given=given)
 
 
 def log_posterior_density(
@@ -83,7 +86,7 @@ def log_posterior_density(
     values. A signed value without a prior has a flat one. It takes the arguments of
     `log_marginal_likelihood`.
     """
-    data = admit(gp, X, y, y_var, mask)
+    model, data = admit(gp, X, y, y_var, mask)
     for name, _, mark, _ in slots(gp):
         is_bounded = mark.bounds is not None and np.isfinite(mark.bounds[1]).all()
         if mark.positive and not (mark.fixed or mark.prior or is_bounded):
@@ -91,4 +94,5 @@ def log_posterior_density(
                 f"{name} has no prior, so its posterior may be improper. Give it "
                 "param(value, prior=...) or an upper bound, or make it fixed(value)."
             )
-    return on_device(LogPosteriorDensity(Builder(gp), data), data.X.dtype)
+    priors = traced_priors(gp, data.X.dtype)
+    return on_device(LogPosteriorDensity(Builder(model), data, priors), data.X.dtype)

@@ -1,5 +1,7 @@
 """The posterior: factorised once, immutable, and a pytree."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -10,18 +12,45 @@ from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxgp.data import Data, arrays, padded_size, rounding
-from jaxgp.data.door import as_arguments, locate
+from jaxgp.data.door import as_arguments, locate, require_shape
+from jaxgp.data.padding import at_shared_size, on_host
+from jaxgp.functions import Code, code_of, frozen, thawed
 from jaxgp.inference import programs
 from jaxgp.inference.evidence import has_failed, require_success
+from jaxgp.inference.problems import count_latents
 from jaxgp.inference.programs import Conditioned, Prediction
 from jaxgp.kernels.base import terms
 from jaxgp.kernels.derivatives import require_smooth, too_rough
 from jaxgp.likelihoods.base import new_arguments
+from jaxgp.linalg import meshes
 from jaxgp.model import GP, admit, count
 from jaxgp.modules import Module, assemble, evolve, pytree_method
 from jaxgp.parameters import as_given
-from jaxgp.precision import Program, enabled, exemplar, for_caller, is_bare
+from jaxgp.precision import Program, exemplar, for_caller, has_x64, is_bare, to_host
 from jaxgp.solvers import PathwiseUpdate
+
+# So that a function that returns one can be exported.
+jax.export.register_namedtuple_serialization(Prediction, serialized_name="jaxgp.Prediction")
+
+
+def _by_rows(method: Callable) -> Any:
+    """A `pytree_method` on test points, which stay divided among devices if they are given so."""
+
+    @functools.wraps(method)
+    def run(self: "Posterior", X: Any = None, *args: Any, **options: Any) -> Any:
+        split = meshes.split_over(X)
+        if not split or options.get("full_cov"):
+            return method(self, X, *args, **options)
+        if not arrays.is_traced(X):
+            self._locate(X)  # Each device's share is traced, and cannot be checked.
+
+        def of_share(self: "Posterior", X: Array, args: tuple, rows: dict) -> Any:
+            return method(self, X, *args, **options | rows)
+
+        rows = {name: value for name, value in options.items() if np.ndim(value)}
+        return meshes.divided(of_share, split, (None, 0, 0, 0), self, X, args, rows)
+
+    return pytree_method(run)
 
 
 class Posterior(Conditioned):
@@ -30,17 +59,20 @@ class Posterior(Conditioned):
     With p outputs, every result has a last axis of length p.
 
     Attributes:
-        prior: The model, in the dtype of the computation. `gp` is the one to go on with.
+        prior: The model, in the dtype of the computation, and with its functions as they were
+            when it was made. `gp` is the one to go on with.
         data: The observations, followed by any spare rows.
         solution: The solver's factorisation, and any sites.
         used: How many rows are in use, or None if there are no spare ones.
         columns: The names of the columns, if X was a data frame.
         exemplar: An empty array of the data's kind, JAX or NumPy, for calls that are given none.
+        code: The user's own functions and priors.
     """
 
     used: Array | None = None
     columns: tuple[str, ...] | None = eqx.field(static=True, default=None)
     exemplar: Any = None
+    code: Code = eqx.field(static=True, default=())
 
     @staticmethod
     def from_data(
@@ -50,26 +82,23 @@ class Posterior(Conditioned):
 
         The data is not checked again, as `posterior` would check it.
         """
-
-        def conditioned(gp: GP, data: Data) -> Posterior:
-            if data.X.ndim > 2:
-                return jax.vmap(conditioned)(gp, data)
-            return condition(gp, data, None, None, columns, ())
-
         dtype, X, mask = gp.compute_dtype, data.X, data.mask
         if X.ndim == 2:
             X = rounding.cast_points(X, dtype, "X", None if mask is None else mask.any(axis=1))
         data = jax.tree.map(lambda a: rounding.cast(a, dtype), evolve(data, X=X, mask=None))
-        with enabled(dtype):
-            result = conditioned(gp, evolve(data, mask=mask))
+        freeze = functools.partial(frozen, shape=data.shape or X.shape[-1:], dtype=dtype)
+        for _ in X.shape[:-2]:
+            freeze = jax.vmap(freeze)
+        with jax.enable_x64(has_x64(dtype)):
+            model = freeze(gp)
+        result = condition(model, code_of(gp), evolve(data, mask=mask), None, None, columns, ())
         require_success(gp, result.solution.evidence)
-        used = None if size is None else jnp.asarray(size)
-        return evolve(result, used=used, exemplar=np.tile(exemplar(), (*X.shape[:-2], 1)))
+        return evolve(result, used=None if size is None else jnp.asarray(size))
 
     @property
     def gp(self) -> GP:
         """The model."""
-        return as_given(self.prior)
+        return as_given(thawed(self.prior, self.code))
 
     @property
     def jitter(self) -> Array:
@@ -116,7 +145,21 @@ class Posterior(Conditioned):
             )
         if given is not None and given[0] is None:
             given = (self.exemplar,)
-        return program(dtype, self, *args, given=given)
+        model = assemble(Conditioned, prior=self.prior, data=self.data, solution=self.solution)
+        return program(dtype, model, *args, given=given)
+
+    def _at(
+        self,
+        program: Program,
+        rows: tuple,
+        *args: Any,
+        given: tuple,
+        axes: Callable = lambda _: (0,),
+    ) -> Any:
+        """`_run`, for a program that takes test points, and gives results for each."""
+        return at_shared_size(
+            lambda *rows: self._run(program, *rows, *args, given=given), rows, axes
+        )
 
     def _locate(self, X: ArrayLike | None) -> Array:
         if self.data.X.ndim > 2:
@@ -125,7 +168,10 @@ class Posterior(Conditioned):
 
     def _in_use(self, rows: Array) -> Array:
         """Drops the spare rows, unless their number is traced."""
-        return rows if self.used is None or arrays.is_traced(self.used) else rows[: int(self.used)]
+        if self.used is None or arrays.is_traced(self.used):
+            return rows
+        used = int(to_host(self.used))
+        return rows[:used] if arrays.is_traced(rows) else on_host(lambda a: a[:used], rows)
 
     def _checked(self, result: Any) -> Any:
         """Raises in a bare call if a solver's iterations have left NaN in the result."""
@@ -137,6 +183,7 @@ class Posterior(Conditioned):
         """New rows, checked against the old. One row may be given without its axis."""
         points, y = arrays.as_real(arrays.in_order(X, self.columns), "X"), arrays.as_real(y, "y")
         is_one_row = y.ndim == (self.data.y.shape[1] > 1) and points.ndim < 2
+        is_one_row |= y.ndim == (self.data.y.shape[1] > 1) and points.shape == self.data.shape
         if is_one_row and (y.ndim == 0 or points.size == self.data.X.shape[1]):
             points, y = points.reshape(1, -1), y[None]
             y_var, mask = (
@@ -144,20 +191,21 @@ class Posterior(Conditioned):
                 for name, given in (("y_var", y_var), ("mask", mask))
             )
         arguments = new_arguments(self.prior.likelihood, arguments, required=True)
-        new = admit(self.prior, points, y, y_var, mask, arguments)
+        new = admit(self.prior, points, y, y_var, mask, arguments)[1]
+        require_shape(new.shape, self.data)
         for name, ours, theirs in (("X", self.data.X, new.X), ("y", self.data.y, new.y)):
             if ours.shape[1] != theirs.shape[1]:
                 raise ValueError(
                     f"{name} has {theirs.shape[1]} columns, but the posterior has {ours.shape[1]}."
                 )
-        return new
+        return evolve(new, shape=self.data.shape)
 
-    @pytree_method
+    @_by_rows
     def mean(self, X: ArrayLike | None = None) -> Float[Array, " m"]:
         """The posterior mean alone, in O(n) a point. Without X, at the training points."""
-        return self._run(programs.mean, self._locate(X), given=(X,))
+        return self._at(programs.mean, (self._locate(X),), given=(X,))
 
-    @pytree_method
+    @_by_rows
     def predict(
         self, X: ArrayLike | None = None, *, full_cov: bool = False, include_noise: bool = False
     ) -> Prediction:
@@ -177,9 +225,15 @@ class Posterior(Conditioned):
         if include_noise and not self.prior.is_gaussian:
             raise ValueError("include_noise is for Gaussian noise. Use predict_observation.")
         flags = bool(full_cov), bool(include_noise)
-        return self._checked(self._run(programs.predict, self._locate(X), *flags, given=(X,)))
 
-    @pytree_method
+        def axes(count: int) -> tuple[int, ...]:
+            is_covariance = count > 1 + (count_latents(self.prior, self.data) > 1)
+            return (0, 1 + (count == 4)) if is_covariance else (0,)
+
+        found = self._at(programs.predict, (self._locate(X),), *flags, given=(X,), axes=axes)
+        return self._checked(found)
+
+    @_by_rows
     def predict_observation(self, X: ArrayLike | None = None, **arguments: ArrayLike) -> Prediction:
         """The mean and variance of a new y, under any likelihood. For labels, the mean is P(1).
 
@@ -189,9 +243,9 @@ class Posterior(Conditioned):
         points = self._locate(X)
         found = new_arguments(self.prior.likelihood, arguments, required=False)
         found = as_arguments(found, len(points), self.data.y.shape[1], points.dtype)
-        return self._checked(self._run(programs.observation, points, found, given=(X,)))
+        return self._checked(self._at(programs.observation, (points, found), given=(X,)))
 
-    @pytree_method
+    @_by_rows
     def log_predictive_density(
         self,
         X: ArrayLike,
@@ -203,9 +257,9 @@ class Posterior(Conditioned):
     ) -> Float[Array, " m"]:
         """log p(y | data) for each new observation on its own, and 0 where `mask` is false."""
         new = self._observe(X, y, y_var, mask, arguments)
-        return self._checked(self._run(programs.log_predictive, new, given=(X, y)))
+        return self._checked(self._at(programs.log_predictive, (new,), given=(X, y)))
 
-    @pytree_method
+    @_by_rows
     def gradient(self, X: ArrayLike | None = None) -> Prediction:
         """The mean and variance of each partial derivative of the latent function, as `(m, d)`.
 
@@ -214,7 +268,7 @@ class Posterior(Conditioned):
         [[0.25]]
         """
         require_smooth(self.prior.kernel)
-        result = self._run(programs.gradient, self._locate(X), given=(X,))
+        result = self._at(programs.gradient, (self._locate(X),), given=(X,))
         if not self.prior.solver.cost.iterates and has_failed(result.variance):
             raise too_rough(self.prior.kernel)
         return self._checked(result)
@@ -238,7 +292,7 @@ class Posterior(Conditioned):
         update = self._run(programs.pathwise_update, key, count(num), given=None)
         return Paths(self, update, count(num))
 
-    @pytree_method
+    @_by_rows
     def components(self, X: ArrayLike | None = None) -> dict[str, Prediction]:
         """The prediction of each term of a sum kernel, and of the prior mean.
 
@@ -246,7 +300,7 @@ class Posterior(Conditioned):
         the prediction. The variances do not, since the terms are correlated given the data.
         """
         names = [f"{i}: {type(term).__name__}" for i, term in enumerate(terms(self.prior.kernel))]
-        parts = map(self._checked, self._run(programs.components, self._locate(X), given=(X,)))
+        parts = map(self._checked, self._at(programs.components, (self._locate(X),), given=(X,)))
         return dict(zip([*names, "mean"], parts, strict=True))
 
     def loo(self) -> Prediction:
@@ -299,22 +353,28 @@ class Paths(Module):
 
     def __call__(self, X: ArrayLike) -> Float[Array, "num m"]:
         points = self.posterior._locate(X)
-        values = self.posterior._run(programs.paths, self.update, points, self.num, given=(X,))
+        values = self.posterior._at(
+            programs.paths, (points,), self.update, self.num, given=(X,), axes=lambda _: (1,)
+        )
         return self.posterior._checked(values)
 
 
 def condition(
     gp: GP,
+    code: Code,
     data: Data,
     used: int | None,
     capacity: int | None,
     columns: tuple[str, ...] | None,
     given: tuple,
 ) -> Posterior:
-    """`posterior` for data that is already checked. A failure leaves NaN in it."""
+    """`posterior` for a frozen model and checked data, or a batch. A failure leaves NaN in it."""
     size = None if used is None else np.int32(used)
-    found, size = programs.condition(data.X.dtype, gp, data, size, int(capacity or len(data.X)))
-    return assemble(Posterior, **vars(found), used=size, columns=columns, exemplar=exemplar(*given))
+    found, size = programs.condition(
+        data.X.dtype, gp, data, size, int(capacity or data.X.shape[-2])
+    )
+    kind = exemplar(data.X.shape[:-2], *given)
+    return assemble(Posterior, **vars(found), used=size, columns=columns, exemplar=kind, code=code)
 
 
 def posterior(
@@ -336,7 +396,7 @@ def posterior(
         mask: True where y is observed. What lies under a false entry has no effect.
         capacity: Room for this many rows, so that `update` changes no shape.
     """
-    data, used = admit(gp, X, y, y_var, mask), None
+    (model, data), used = admit(gp, X, y, y_var, mask), None
     if capacity is not None:
         used = len(data.X)
         if not isinstance(capacity, int | np.integer) or capacity < used:
@@ -345,6 +405,6 @@ def posterior(
             )
         if is_bare() and capacity <= 2**20:  # A solver may yet refuse a larger one.
             data = data.padded(capacity)
-    result = condition(gp, data, used, capacity, arrays.column_names(X), (X, y))
+    result = condition(model, code_of(gp), data, used, capacity, arrays.column_names(X), (X, y))
     require_success(gp, result.solution.evidence)
     return result

@@ -15,7 +15,7 @@ from jaxgp.kernels.base import terms
 from jaxgp.kernels.derivatives import along
 from jaxgp.likelihoods.base import each
 from jaxgp.linalg.streaming import map_rows
-from jaxgp.model import GP, squeezed
+from jaxgp.model import GP, smaller, squeezed
 from jaxgp.modules import Module, evolve
 from jaxgp.precision import Program, program
 from jaxgp.solvers import PathwiseUpdate, Query, State, protocols
@@ -52,6 +52,21 @@ class Conditioned(Module):
     prior: GP
     data: Data
     solution: Solution
+
+
+def _joint(*_: Any) -> str:
+    return (
+        "A joint result grows as the square of the number of points. Give it fewer, or use the "
+        "variances from predict, or draws from sample_paths."
+    )
+
+
+def _smaller(model: GP | Conditioned, *_: Any) -> str:
+    gp = model if isinstance(model, GP) else model.prior
+    return (
+        f"{smaller(gp)} Outputs with masks or noises of their own each keep a factorisation, so "
+        "condition on a few of those at a time."
+    )
 
 
 def _regression(model: Conditioned) -> Layout:
@@ -94,7 +109,7 @@ def mean(model: Conditioned, X: Array) -> Array:
     return squeezed(regression.gather(found, len(X)) + _prior_mean(model, X))
 
 
-@program(static=(2, 3))
+@program(static=(2, 3), advise=_joint)
 def predict(model: Conditioned, X: Array, full_cov: bool, include_noise: bool) -> Prediction:
     noise = _noise(model, X) if include_noise else jnp.zeros_like(X[:, :1])
     if not full_cov:
@@ -155,7 +170,7 @@ def weights(model: Conditioned) -> Prediction:
     return _prediction(model, mean + _poison(model), covariance)
 
 
-@program(static=(3,))
+@program(static=(3,), advise=_joint)
 def sample(model: Conditioned, key: Array, X: Array, num: int) -> Array:
     regression = _regression(model)
     points, shares = regression.points(X), (model.solution.state, regression.keys(key))
@@ -163,7 +178,7 @@ def sample(model: Conditioned, key: Array, X: Array, num: int) -> Array:
     return squeezed(regression.gather(draws, num, len(X)) + _prior_mean(model, X))
 
 
-@program(static=(2,))
+@program(static=(2,), advise=lambda *_: "Draw fewer paths at a time.")
 def pathwise_update(model: Conditioned, key: Array, num: int) -> PathwiseUpdate:
     regression = _regression(model)
     shares = model.solution.state, regression.keys(key)
@@ -171,7 +186,7 @@ def pathwise_update(model: Conditioned, key: Array, num: int) -> PathwiseUpdate:
 
 
 @program(static=(3,))
-def paths(model: Conditioned, update: PathwiseUpdate, X: Array, num: int) -> Array:
+def paths(model: Conditioned, X: Array, update: PathwiseUpdate, num: int) -> Array:
     regression = _regression(model)
     values = regression.each(lambda problem, paths: paths(problem, regression.points(X)), update)
     return squeezed(regression.gather(values, num, len(X)) + _prior_mean(model, X))
@@ -185,7 +200,7 @@ def components(model: Conditioned, X: Array) -> list[Prediction]:
     return [_prediction(model, *part) for part in parts]
 
 
-@Program
+@program(advise=_smaller)
 def loo(model: Conditioned) -> Prediction:
     regression, state = _regression(model), model.solution.state
     prior_mean = _prior_mean(model, regression.X)
@@ -201,15 +216,21 @@ def loo(model: Conditioned) -> Prediction:
     return _prediction(model, *(jnp.where(model.data.observed(), a, jnp.nan) for a in moments))
 
 
-@program(static=(3,))
-def condition(gp: GP, data: Data, used: Any, capacity: int) -> tuple[Conditioned, Array | None]:
-    """The model, the data and `used` come back on the device."""
+def _conditioned(gp: GP, data: Data, capacity: int) -> Conditioned:
+    if data.X.ndim > 2:
+        return jax.vmap(partial(_conditioned, capacity=capacity))(gp, data)
     data = data if len(data.X) == capacity else data.padded(capacity)
     regression, sites = approximate(gp, data)
-    return Conditioned(gp, data, _solution(regression.condition(), sites)), used
+    return Conditioned(gp, data, _solution(regression.condition(), sites))
 
 
-@program(static=(3,))
+@program(static=(3,), advise=_smaller)
+def condition(gp: GP, data: Data, used: Any, capacity: int) -> tuple[Conditioned, Array | None]:
+    """The model, the data and `used` come back on the device. They may be a batch."""
+    return _conditioned(gp, data, capacity), used
+
+
+@program(static=(3,), advise=_smaller)
 def update(model: Conditioned, size: Array, new: Data, capacity: int) -> tuple:
     """The data, the solution and the size, with more rows."""
     start, added = jnp.asarray(size, jnp.int32), len(new.X)

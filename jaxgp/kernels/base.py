@@ -1,9 +1,10 @@
 """What a kernel is, and the algebra that combines kernels."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -15,12 +16,14 @@ from jaxtyping import ArrayLike, Float
 from jaxgp.data import arrays
 from jaxgp.data.door import as_inputs
 from jaxgp.data.scales import Scales
+from jaxgp.functions import frozen
 from jaxgp.kernels import shares
 from jaxgp.kernels.elementary import cosine
 from jaxgp.kernels.expansions import multiplied
 from jaxgp.kernels.state_space import StateSpaceModel
 from jaxgp.linalg.primitives import spread
-from jaxgp.parameters import Parameterized, hyperparameter, prefixed
+from jaxgp.modules import evolve
+from jaxgp.parameters import Parameterized, Point, hyperparameter, prefixed
 from jaxgp.precision import Program, default_dtype
 
 
@@ -97,7 +100,8 @@ class Kernel(Parameterized):
                 "For a matrix, use kernel.gram(X, Z)."
             )
         points = _alike(a.reshape(1, -1), b.reshape(1, -1))
-        return _pair(default_dtype(), self, *arrays.beside(points, x, z), given=(x, z))
+        kernel = frozen(self, points[0].shape[1:], default_dtype())
+        return _pair(default_dtype(), kernel, *arrays.beside(points, x, z), given=(x, z))
 
     def gram(self, X: ArrayLike, Z: ArrayLike | None = None) -> Float[Array, "n m"]:
         """The matrix k(X, Z), or k(X, X). Points have shape `(n,)` or `(n, d)`.
@@ -107,7 +111,9 @@ class Kernel(Parameterized):
         """
         Z = arrays.in_order(Z, arrays.column_names(X))
         points = _alike(X) if Z is None else _alike(X, Z)
-        return _gram(default_dtype(), self, *points, given=(X, Z))
+        kernel = frozen(self, points[0].shape[1:], default_dtype())
+        points = [flat_points(self, each) for each in points]
+        return _gram(default_dtype(), kernel, *points, given=(X, Z))
 
     def on(self, columns: int | slice | Sequence[int]) -> "Kernel":
         """This kernel on some columns of X alone, given by position."""
@@ -135,8 +141,8 @@ class Kernel(Parameterized):
 def _alike(*sets: Any) -> list:
     """Checks one set of points, or two with the same columns."""
     points = [as_inputs(X, default_dtype(), name) for X, name in zip(sets, "XZ", strict=False)]
-    if points[0].shape[1] != points[-1].shape[1]:
-        widths = " and ".join(str(X.shape[1]) for X in points)
+    if points[0].shape[1:] != points[-1].shape[1:]:
+        widths = " and ".join(" x ".join(map(str, X.shape[1:])) for X in points)
         raise ValueError(f"The two sets of points have {widths} columns; they must match.")
     return points
 
@@ -237,6 +243,9 @@ class Combination(Kernel):
         keys = iter(jax.random.split(key, len(self.parts)))
         return self._fold(lambda part: part.random_features(next(keys), X, count))
 
+    def traced(self, point: Point) -> Self:
+        return evolve(self, parts=tuple(part.traced(point) for part in self.parts))
+
     def _of_parts(self, divided: list[Scales]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for i, (part, scales) in enumerate(zip(self.parts, divided, strict=True)):
@@ -306,6 +315,16 @@ def walk(kernel: Kernel) -> Iterator[Kernel]:
             yield from walk(child)
 
 
+def flat_points(kernel: Kernel, X: Any) -> Any:
+    """Points as `(n, d)`. Only a user's function can make sense of those with more axes."""
+    if X.ndim > 2 and not any(hasattr(part, "function") for part in walk(kernel)):
+        raise ValueError(
+            f"X must have shape (n,) or (n, d), but has shape {X.shape}. Images need a kernels.Warp. "
+            "For a batch, use jax.vmap, or optimize_hyperparams(..., tasks=True)."
+        )
+    return X.reshape(len(X), math.prod(X.shape[1:]))
+
+
 class Mapped(Kernel):
     """A kernel on transformed points: k(t(x), t(z))."""
 
@@ -351,6 +370,10 @@ class On(Mapped):
 
     def transform(self, X: Array) -> Array:
         return X[:, np.array(self.positions(X.shape[1]))]
+
+    def traced(self, point: Point) -> Self:
+        inner = Point((len(self.positions(math.prod(point.shape))),), point.dtype)
+        return evolve(self, kernel=self.kernel.traced(inner))
 
     def modes(self, lag: Array, harmonics: int) -> list[StateSpaceModel]:
         return self.kernel.modes(self.transform(lag[:, None])[:, 0], harmonics)

@@ -1,13 +1,15 @@
 """Kernels made from users' functions and networks."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 from jax import Array
 
+from jaxgp.functions import Function
 from jaxgp.kernels.base import Kernel, Mapped
-from jaxgp.parameters import Function
+from jaxgp.modules import evolve
+from jaxgp.parameters import Point
 
 
 class FromFunction(Kernel):
@@ -23,6 +25,9 @@ class FromFunction(Kernel):
                 f"{value.shape}. Sum over the columns."
             )
         return value.reshape(())
+
+    def traced(self, point: Point) -> Self:
+        return evolve(self, function=self.function.traced(point, point))
 
     def __getattr__(self, name: str) -> Array:
         if name != "function" and name in self.function.parameters:
@@ -51,10 +56,12 @@ class Warp(Mapped):
     """A kernel on learned features: kernel(f(x), f(z)).
 
     Args:
-        f: A function or an Equinox module from one point, of shape `(d,)`, to a vector. A module's
-            weights are tuned with the other hyperparameters.
+        f: A function, or an Equinox or Flax module, from one row of X to a vector. A row may have
+            several axes, as an image has. A module runs in inference mode, and its parameters are
+            tuned with the other hyperparameters.
         kernel: The kernel on the features.
-        **parameters: Tunable values that `f` takes by keyword.
+        **parameters: Tunable values, or dicts of arrays, that `f` takes by keyword. For a Linen
+            module, its variables.
     """
 
     function: Function
@@ -72,3 +79,9 @@ class Warp(Mapped):
 
     def transform(self, X: Array) -> Array:
         return jax.vmap(self.function)(X).reshape(len(X), -1)
+
+    def traced(self, point: Point) -> Self:
+        function = self.function.traced(point)
+        assert function.body is not None
+        features = Point((function.body.formula.results.size,), point.dtype)
+        return evolve(self, function=function, kernel=self.kernel.traced(features))

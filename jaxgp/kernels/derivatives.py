@@ -1,7 +1,7 @@
 """The covariances of a function's derivatives, by autodiff of its kernel."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,8 @@ from jax import Array, lax
 from jaxgp.data.scales import Scales
 from jaxgp.kernels.base import Kernel, walk
 from jaxgp.kernels.radial import Matern12
-from jaxgp.parameters import prefixed
+from jaxgp.modules import evolve
+from jaxgp.parameters import Point, prefixed
 
 
 def along(function: Callable[[Array], Array], column: Array) -> Callable[[Array], Array]:
@@ -84,6 +85,9 @@ class Derivatives(Kernel):
 
     def starting_values(self, scales: Scales) -> dict[str, Any]:
         return prefixed("kernel", self.kernel.starting_values(scales))
+
+    def traced(self, point: Point) -> Self:
+        return evolve(self, kernel=self.kernel.traced(point))
 
     def function_scales(
         self, centre: Array, deviation: Array, widths: Array

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -11,12 +11,14 @@ import numpy as np
 from jax import Array
 
 from jaxgp.data.scales import Scales
+from jaxgp.functions import Function
 from jaxgp.kernels.base import Kernel
 from jaxgp.kernels.expansions import signed_sums
 from jaxgp.linalg.primitives import inner, matmul
 from jaxgp.linalg.rows import moments
 from jaxgp.linalg.streaming import map_rows
-from jaxgp.parameters import Function, hyperparameter, prefixed
+from jaxgp.modules import evolve
+from jaxgp.parameters import Point, hyperparameter, prefixed
 from jaxgp.precision import as_dtype, cast_floats
 
 
@@ -72,6 +74,9 @@ class Features(Finite):
             )
         return values, jnp.broadcast_to(self.variance, values.shape[1:])
 
+    def traced(self, point: Point) -> Self:
+        return evolve(self, function=self.function.traced(point))
+
     def starting_values(self, scales: Scales) -> dict[str, Any]:
         """Each feature explains an equal share, if each has a variance of its own."""
         sizes = jnp.hypot(*moments(self.features(scales.X)[0], scales.observed[:, None])) ** 2
@@ -104,6 +109,9 @@ class RandomFeatures(Finite):
         kernel, points = cast_floats((self.kernel, X), self.dtype or X.dtype)
         values = kernel.random_features(jax.random.key(self.seed), points, self.count)
         return values.astype(X.dtype), jnp.full(self.count, 1 / self.count, X.dtype)
+
+    def traced(self, point: Point) -> Self:
+        return evolve(self, kernel=self.kernel.traced(point))
 
     def starting_values(self, scales: Scales) -> dict[str, Any]:
         return prefixed("kernel", self.kernel.starting_values(scales))

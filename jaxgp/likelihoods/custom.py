@@ -1,14 +1,16 @@
 """Likelihoods made from users' functions."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgp.functions import Function
 from jaxgp.likelihoods.base import Likelihood
-from jaxgp.parameters import Function
+from jaxgp.modules import evolve
+from jaxgp.parameters import Point
 
 
 class FromFunction(Likelihood):
@@ -27,6 +29,10 @@ class FromFunction(Likelihood):
         scores = jnp.where(jnp.isnan(logs), -jnp.inf, logs)
         near = scores >= scores.max() - 0.1
         return grid[jnp.argmin(jnp.where(near, jnp.abs(grid - y), jnp.inf))]
+
+    def traced(self, point: Point) -> Self:
+        number = Point((), point.dtype)
+        return evolve(self, function=self.function.traced(number, number))
 
     def __repr__(self) -> str:
         return f"from_function({self.function!r})"

@@ -1,4 +1,4 @@
-"""All our uses of JAX's private names, for calls that turn x64 on while their caller has it off."""
+"""All our uses of JAX's private names, for calls whose settings differ from their caller's."""
 
 from typing import Any
 from weakref import WeakValueDictionary
@@ -9,7 +9,7 @@ from jax._src import dtypes, util
 from jax._src.literals import TypedNdArray
 
 # Like `lru_cache`, but it heeds JAX's settings, and `jax.clear_caches`.
-cached = util.cache(max_size=256)
+cached = util.cache(max_size=128)
 
 
 def unrounded(array: Any) -> np.ndarray:

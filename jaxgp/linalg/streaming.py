@@ -21,10 +21,10 @@ def _divided(function: Callable[[Any, Any], Any], mesh: Mesh, *, gathered: bool)
 
     What all devices share is an argument, since `shard_map` mistypes a sharded value in a closure.
     """
-    rows, whole = PartitionSpec("rows"), PartitionSpec()
+    rows, whole = PartitionSpec(mesh.axis_names), PartitionSpec()
     return jax.shard_map(
         function,
-        mesh=Mesh(mesh.devices.ravel(), ("rows",)),
+        mesh=Mesh(mesh.devices, mesh.axis_names),
         in_specs=(rows, whole),
         out_specs=whole if gathered else rows,
         check_vma=False,
@@ -43,7 +43,7 @@ def accumulate(add: Callable, like: Any, items: Any, shared: Any, mesh: Mesh | N
             lambda total, item: (add(total, item, shared), None), prevent_cse=False
         )
         total = lax.scan(step, jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), like), items)[0]
-        return total if mesh is None else lax.psum(total, "rows")
+        return total if mesh is None else lax.psum(total, mesh.axis_names)
 
     return (local if mesh is None else _divided(local, mesh, gathered=True))(items, shared)
 

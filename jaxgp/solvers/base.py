@@ -21,12 +21,14 @@ class Cost(NamedTuple):
         is_approximate: Whether its evidence is a bound or an estimate.
         rank: How many basis functions it is limited to, if it is.
         iterates: Whether each prediction is a solve of its own, which may fail.
+        advice: What to do if it needs more memory than there is.
     """
 
     order: int = 1
     is_approximate: bool = False
     rank: int | None = None
     iterates: bool = False
+    advice: str = "Use fewer rows, or another solver."
 
 
 class Resolution(NamedTuple):
@@ -50,8 +52,8 @@ class Solver(Parameterized):
     def prepare(self, problem: Problem) -> "Solver":
         """The solver with what it takes from the data, such as inducing points.
 
-        It runs as a program is traced, before the other methods, and refuses a problem that does
-        not fit in memory. A fit keeps the result, so what is already there must be left alone.
+        It runs as a program is traced, before the other methods, and refuses a problem that it
+        cannot solve. A fit keeps the result, so what is already there must be left alone.
         """
         return self
 

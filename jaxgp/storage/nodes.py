@@ -22,6 +22,11 @@ def _name(value: Any) -> str:
     return getattr(value, "__name__", type(value).__name__)
 
 
+def _is_weight(leaf: Any) -> bool:
+    """A network's random keys have no effect in inference mode, and are not stored."""
+    return eqx.is_array(leaf) and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def _place(where: str) -> str:
     """A dotted path, without the steps that users never write."""
     if where.endswith(".prior"):
@@ -102,7 +107,7 @@ class Writer:
         self.needs.append(f"{_name(value)} at {_place(where)}")
         if isinstance(value, Parameterized):
             return {"own": _name(value), "arguments": self._entries(_arguments(value), where)}
-        weights = jax.tree.leaves(eqx.filter(value, eqx.is_array))
+        weights = jax.tree.leaves(eqx.filter(value, _is_weight))
         return {"own": _name(value), "weights": [self.encode(w, where) for w in weights]}
 
     def _entries(self, values: dict[str, Any], where: str) -> dict[str, Any]:
@@ -186,7 +191,7 @@ class Reader:
 
 def _with_weights(like: Any, weights: list[np.ndarray], where: str) -> Any:
     """A user's function or network, with the saved arrays in place of its own."""
-    theirs, rest = eqx.partition(like, eqx.is_array)
+    theirs, rest = eqx.partition(like, _is_weight)
     leaves, structure = jax.tree.flatten(theirs)
     saved, given = ([np.shape(leaf) for leaf in side] for side in (weights, leaves))
     if saved != given:

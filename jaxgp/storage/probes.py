@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxgp import GP, log_prior
-from jaxgp.extend import Program, arguments_of, each, stacked
+from jaxgp.extend import Program, arguments_of, each, frozen, stacked
 from jaxgp.storage.archive import Refusal
 
 # Points also go these shares of the way from one row to the next, to show any lengthscale.
@@ -28,29 +28,35 @@ def _evaluate(gp: GP, X: Array) -> dict[str, Array]:
     found = {
         "kernel": kernel.square(rows),
         "likelihood": each(gp.likelihood, "log_density", per_row, y, f, jnp.ones_like(y)),
-        "prior": jnp.asarray(log_prior(gp), X.dtype),
     }
     parts = {"mean": gp.mean, "noise": gp.noise_variance}
     return found | {name: jax.vmap(part)(X) for name, part in parts.items() if callable(part)}
 
 
-def _model_and_rows(obj: Any) -> tuple[GP, np.ndarray | None]:
-    """The model, and its observed rows if it has data. Of a batch, the first."""
+def _models_and_rows(obj: Any) -> tuple[GP, GP, np.ndarray | None]:
+    """The model, the same as it computes, and its observed rows if it has data. Of a batch, the first."""
     if isinstance(obj, GP):
-        return obj, None
+        return obj, obj, None
     posterior = getattr(obj, "posterior", obj)
-    first = (0,) * (posterior.data.X.ndim - 2)
-    gp, data = jax.tree.map(lambda a: np.asarray(a)[first], (posterior.prior, posterior.data))
-    return gp, data.X if data.mask is None else data.X[data.mask.any(axis=1)]
+    parts, first = (
+        (posterior.gp, posterior.prior, posterior.data),
+        (0,) * (posterior.data.X.ndim - 2),
+    )
+    gp, prior, data = jax.tree.map(lambda a: a[first], jax.device_get(parts)) if first else parts
+    X, mask = jax.device_get((data.X, data.mask))
+    return gp, prior, X if mask is None else X[mask.any(axis=1)]
 
 
-def _values(gp: GP, X: np.ndarray) -> dict[str, np.ndarray]:
-    return jax.tree.map(np.asarray, _evaluate(gp.compute_dtype, gp, X))
+def _values(gp: GP, computing: GP, X: np.ndarray) -> dict[str, np.ndarray]:
+    dtype = gp.compute_dtype
+    found = _evaluate(dtype, frozen(computing, X.shape[1:], dtype), X)
+    with jax.enable_x64(dtype == np.float64):
+        return jax.tree.map(np.asarray, found | {"prior": jnp.asarray(log_prior(gp), dtype)})
 
 
 def record(obj: Any) -> dict[str, Any] | None:
     """Some points and the model's values there, or None if it can be evaluated on none of them."""
-    gp, rows = _model_and_rows(obj)
+    gp, computing, rows = _models_and_rows(obj)
     if rows is None or not len(rows):
         # A model does not know how many columns it takes, but its arrays are a good guess.
         widths = {1, 2, 3} | {size for leaf in jax.tree.leaves(gp) for size in np.shape(leaf)}
@@ -60,13 +66,13 @@ def record(obj: Any) -> dict[str, Any] | None:
     for rows in candidates:
         X = np.concatenate(rows + _SHARES * (np.roll(rows, 1, axis=0) - rows))
         with contextlib.suppress(Exception):  # A user's code may refuse a guess in any way.
-            return {"X": X, "values": _values(gp, X)}
+            return {"X": X, "values": _values(gp, computing, X)}
     return None
 
 
 def require_same(obj: Any, probe: dict[str, Any]) -> None:
     """Refuses a loaded model that does not reproduce what `record` found."""
-    found = _values(_model_and_rows(obj)[0], probe["X"])
+    found = _values(*_models_and_rows(obj)[:2], probe["X"])
     for name, saved in probe["values"].items():
         tolerance = 1e-3 if np.float32 in (saved.dtype, found[name].dtype) else 1e-5
         size = np.ptp(finite) if (finite := saved[np.isfinite(saved)]).size else 0

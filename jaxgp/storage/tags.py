@@ -86,7 +86,7 @@ TAGS = {
     "GP": Tag(GP, "kernel noise_variance mean solver likelihood inference dtype", _model),
     "Laplace": Tag(Laplace),
     "Posterior": Tag(
-        Posterior, "gp X y y_var mask arguments size columns", _posterior, _of_posterior
+        Posterior, "gp X y y_var mask arguments shape size columns", _posterior, _of_posterior
     ),
     "Fit": Tag(Fit, "posterior status steps history at_bounds at_precision_limit", _fit, _of_fit),
     "function": Tag(Function, "function parameters", _function, _of_function),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxgp import Posterior, solvers
-from jaxgp.extend import Program, evolve, prepared, slots
+from jaxgp.extend import Program, evolve, frozen, prepared, slots
 from jaxgp.storage.archive import Refusal
 
 # Other classes had the names that are now their tags.
@@ -112,12 +112,14 @@ class Migration:
         """
         if not isinstance(obj, Posterior) or self._origin is None or self._origin.ndim > 1:
             return obj
-        gp, data = obj.prior, obj.data
+        gp, data = obj.gp, obj.data
         if self._origin.any() and any(slot.mark.role == "center" for slot in slots(gp.kernel)):
             return obj  # float32 cannot evaluate such a kernel without its offset.
         if getattr(gp.solver, "points", ()) is not None:
             return obj
         rows = evolve(data, X=np.asarray(data.X) - self._origin)
-        chosen = _prepared(_FLOAT32, evolve(gp, dtype=_FLOAT32), rows).solver
+        chosen = _prepared(
+            _FLOAT32, frozen(evolve(gp, dtype=_FLOAT32), data.X.shape[1:], _FLOAT32), rows
+        ).solver
         solver = solvers.map_points(lambda Z: np.asarray(Z, float) + self._origin, chosen)
         return Posterior.from_data(evolve(gp, solver=solver), data, obj.used, obj.columns)

@@ -2,6 +2,8 @@
 
 from typing import Any, ClassVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -10,9 +12,9 @@ from jaxgp.data.rounding import USE_FLOAT64
 from jaxgp.inference.posterior import Posterior
 from jaxgp.kernels.columns import columns_seen
 from jaxgp.model import GP
-from jaxgp.modules import Module
+from jaxgp.modules import Module, evolve
 from jaxgp.parameters import show, slots
-from jaxgp.precision import FLOAT32, for_caller
+from jaxgp.precision import FLOAT32, Program, program
 from jaxgp.tuning.optimizers import CONVERGED, STATUSES
 
 _REASONS = {
@@ -29,6 +31,16 @@ _DIAGNOSTICS = {
 }
 
 
+@program(static=(1,))
+def _selected(batch: GP, axis: int) -> GP:
+    return jax.tree.map(lambda leaf: leaf.take(0, axis), batch)
+
+
+@Program
+def _until(trace: Array, steps: Array) -> Array:
+    return jnp.where(jnp.arange(trace.shape[-1]) < steps[..., None], trace, jnp.nan)
+
+
 class Fit(Module):
     """What `optimize_hyperparams` found. `print` it for a summary.
 
@@ -36,7 +48,7 @@ class Fit(Module):
         posterior: The tuned model, conditioned on the data.
         status_code: An index into `Fit.STATUSES`.
         steps: How many evaluations the winning start had, on all the data.
-        trace: `history`, padded with NaN to `max_steps`.
+        trace: `history`, with its last value repeated to `max_steps`.
         at_bounds: For each tuned hyperparameter: -1 at its lower bound, 1 at its upper, else 0.
         at_precision_limit: Whether the fit would have had less noise than its dtype can resolve.
     """
@@ -51,14 +63,24 @@ class Fit(Module):
     at_precision_limit: Array | bool = False
 
     @property
+    def _has_tasks(self) -> bool:
+        return self.posterior.data.X.ndim > 2 + self.status_code.ndim
+
+    @property
     def gp(self) -> GP:
         """The tuned model."""
-        return self.posterior.gp
+        if not self._has_tasks:
+            return self.posterior.gp
+        prior = _selected(
+            self.posterior.prior.compute_dtype, self.posterior.prior, self.status_code.ndim
+        )
+        return evolve(self.posterior, prior=prior).gp
 
     @property
     def log_marginal_likelihood(self) -> Array:
         """The evidence of the tuned model, whatever the objective and priors were."""
-        return self.posterior.log_marginal_likelihood
+        evidence = self.posterior.log_marginal_likelihood
+        return evidence.sum(axis=-1) if self._has_tasks else evidence
 
     @property
     def converged(self) -> Any:
@@ -77,9 +99,10 @@ class Fit(Module):
 
     @property
     def history(self) -> Any:
-        """The best objective, priors included, after each step. Traced or batched, it is padded."""
+        """The best objective, priors included, after each step. Traced or batched, NaN follows."""
         if is_traced(self.trace) or self.trace.ndim > 1:
-            return for_caller(self.trace, self.posterior.exemplar)
+            dtype = self.posterior.prior.compute_dtype
+            return _until(dtype, self.trace, self.steps, given=(self.posterior.exemplar,))
         return np.asarray(self.trace)[: int(self.steps)]
 
     def __repr__(self) -> str:
@@ -88,20 +111,23 @@ class Fit(Module):
                 f"Fit(status={self.status}, log_marginal_likelihood={self.log_marginal_likelihood})"
             )
         posterior = self.posterior
-        observed = np.asarray(posterior.data.observed()).any(axis=1).sum()
+        observed = np.asarray(posterior.data.observed()).any(axis=-1).sum()
+        tasks = f" in {len(posterior.data.X):,} tasks" if self._has_tasks else ""
         lines = [
-            f"Fit to {observed:,} rows: {_REASONS[self.status]}, after {self.steps} steps",
+            f"Fit to {observed:,} rows{tasks}: {_REASONS[self.status]}, after {self.steps} steps",
             f"log marginal likelihood: {float(self.log_marginal_likelihood):.4f}",
         ]
         if self.at_precision_limit:
             dtype = posterior.prior.compute_dtype
             advice = f" {USE_FLOAT64}, to go further." if dtype == FLOAT32 else ""
             lines.append(f"The noise is at the least that {dtype} can resolve.{advice}")
-        if float(posterior.jitter) > 0:
-            lines.append(f"jitter added to the diagonal: {float(posterior.jitter):.3g}")
+        if (jitter := float(np.max(posterior.jitter))) > 0:
+            lines.append(f"jitter added to the diagonal: {jitter:.3g}")
         found = posterior.diagnostics
         lines += [
-            f"{text}: {show(found[key])}" for key, text in _DIAGNOSTICS.items() if key in found
+            f"{text}: {show(np.array(np.max(found[key])))}"
+            for key, text in _DIAGNOSTICS.items()
+            if key in found
         ]
         rows = self._rows()
         widths = [min(max(len(row[column]) for row in rows), 40) for column in range(3)]
@@ -110,9 +136,9 @@ class Fit(Module):
 
     def _rows(self) -> list[tuple[str, str, str, str]]:
         """The name, owner, value and remarks of each hyperparameter."""
-        width = self.posterior.data.X.shape[1]
+        width = self.posterior.data.X.shape[-1]
         names = self.posterior.columns or tuple(map(str, range(width)))
-        gp = self.posterior.prior
+        gp = self.gp
         columns = columns_seen(gp, names)
         rows = []
         for name, value, mark, owner in slots(gp):

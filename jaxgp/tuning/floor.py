@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array
 
 from jaxgp.data import Data
+from jaxgp.functions import Function
 from jaxgp.kernels.outputs import stacked
 from jaxgp.model import GP
 from jaxgp.modules import evolve
 from jaxgp.noise import Interpolated
-from jaxgp.parameters import Function, Mark
+from jaxgp.parameters import Mark
 
 # The prior variance is averaged over about this many rows.
 _ROWS = 64
@@ -33,11 +34,14 @@ def _noise(gp: GP) -> tuple[Array, Mark] | None:
 
 def _floor(gp: GP, data: Data) -> Array:
     """What `noise_variance` must supply of the least noise, after `y_var` and any `White` term."""
-    data = data.cleaned()
+    most_rows, data = (
+        data.observed().any(axis=-1).sum(-1, data.X.dtype).max(),
+        data.pooled().cleaned(),
+    )
     X, observed = data.X[:: -(-len(data.X) // _ROWS)], data.observed()
     kernel, rows = stacked(gp.kernel, X)
     prior, white = (a.reshape(len(X), -1) for a in (kernel.diagonal(rows), kernel.white(rows)))
-    count = observed.any(axis=1).sum(dtype=X.dtype) * prior.shape[1]
+    count = most_rows * prior.shape[1]
     floor = gp.solver.resolution(count).noise * prior.mean(axis=0) - white.min(axis=0)
     if data.y_var is not None:
         known, observed = jnp.broadcast_arrays(data.y_var, observed)

@@ -1,5 +1,6 @@
 """The minimiser: all the starts of a stage in one compiled loop, which drops the weaker ones."""
 
+import math
 import time
 from typing import Any, NamedTuple
 
@@ -10,7 +11,8 @@ import optax
 from jax import Array, lax
 from tqdm import tqdm
 
-from jaxgp.data.arrays import is_traced
+from jaxgp.model import smaller
+from jaxgp.precision import is_bare, program
 from jaxgp.tuning.floor import least_real_gain
 from jaxgp.tuning.objective import Objective
 from jaxgp.tuning.optimizers import RUNNING, Progress, guarded, quasi_newton
@@ -36,7 +38,9 @@ def _optimizer(objective: Objective) -> optax.GradientTransformationExtraArgs:
     limits = space.lower, space.upper, gain
     if options.optimizer is None:
         return quasi_newton(*limits, space.strides, curved=objective.has_curvature)
-    return guarded(options.optimizer, *limits, space.unravel, noisy=options.is_stochastic)
+    return guarded(
+        options.optimizer.transformation, *limits, space.unravel, noisy=options.is_stochastic
+    )
 
 
 def init(objective: Objective, points: Array) -> OptimizerState:
@@ -82,7 +86,7 @@ def _next_start(stage: Stage, states: OptimizerState) -> tuple[Array, Array]:
     return due.any(), jnp.argmax(due.ravel()) % len(index)
 
 
-@jax.jit
+@program(advise=lambda objective, *_: smaller(objective.space.template))
 def advance(
     objective: Objective, states: OptimizerState, budget: Any
 ) -> tuple[OptimizerState, Array]:
@@ -107,13 +111,16 @@ def minimize(
     objective: Objective, states: OptimizerState, bar: tqdm | None
 ) -> tuple[OptimizerState, bool]:
     """Runs a stage to its end, or until Ctrl-C; the flag is true for the latter."""
-    if is_traced(objective, states):
-        return advance(objective, states, np.iinfo(np.int32).max)[0], False
-    budget = max(1, min(64, int(2e9 / len(objective.data.X) ** 3)))
+    X = objective.data.X
+    if not is_bare():
+        return advance(X.dtype, *lax.stop_gradient((objective, states)), np.int32(2**31 - 1))[
+            0
+        ], False
+    budget = max(1, min(64, int(2e9 / math.prod(X.shape[:-1]) / X.shape[-2] ** 2)))
     try:
         while True:
             began = time.perf_counter()
-            ahead, is_open = advance(objective, states, np.int32(budget))
+            ahead, is_open = advance(X.dtype, objective, states, np.int32(budget))
             is_open, states = bool(is_open), ahead
             if not is_open:
                 return states, False

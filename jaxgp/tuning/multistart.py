@@ -15,6 +15,7 @@ from jaxgp.modules import evolve
 from jaxgp.parameters import Slot, slots
 from jaxgp.precision import cast_floats, program
 from jaxgp.solvers import Dense
+from jaxgp.tuning.callbacks import Callbacks
 from jaxgp.tuning.minimize import OptimizerState, init, leader
 from jaxgp.tuning.objective import Objective
 from jaxgp.tuning.schedule import GUESSES, USUAL, WINNER, Options, Stage, has_given
@@ -79,26 +80,30 @@ def _points(gp: GP, data: Data, key: Array, options: Options) -> tuple[Space, Ar
         moved = around[np.arange(options.restarts) % len(around)]
         moved += 1.5 * noise * space.by_coordinate(_is_scale)
         points.append(jnp.clip(moved, space.lower, space.upper))
-    return space, jnp.vstack(points)
+    return space, jax.lax.stop_gradient(jnp.vstack(points))
 
 
-def _set_up(space: Space, candidates: Candidates, key: Array | None, stage: Stage) -> tuple:
-    objective = Objective(space, _sample(candidates.data, stage.rows), key, stage)
+def _set_up(
+    space: Space, candidates: Candidates, callbacks: Callbacks, key: Array | None, stage: Stage
+) -> tuple:
+    objective = Objective(space, _sample(candidates.data, stage.rows), callbacks, key, stage)
     return objective, init(objective, candidates.points[np.array(stage.starts)])
 
 
-@program(static=(3, 4))
-def first_stage(gp: GP, data: Data, key: Array, stage: Stage, options: Options) -> tuple:
+@program(static=(4, 5))
+def first_stage(
+    gp: GP, data: Data, callbacks: Callbacks, key: Array, stage: Stage, options: Options
+) -> tuple:
     """The objective and the states of a solver's first stage, and later ones' `Candidates`."""
-    require_solvable(gp, data)
+    require_solvable(gp, data.pooled())
     if stage.warm_rows:
         gp, data = evolve(gp, solver=Dense()), _sample(data, stage.warm_rows)
-    space, points = _points(gp, data, key, options)
+    space, points = _points(gp, data.pooled(), key, options)
     candidates = Candidates(data, points)
-    return *_set_up(space, candidates, key, stage), candidates
+    return *_set_up(space, candidates, callbacks, key, stage), candidates
 
 
-@partial(jax.jit, static_argnums=3)
+@program(static=(3,))
 def next_stage(
     last: Objective, states: OptimizerState, candidates: Candidates, stage: Stage
 ) -> tuple:
@@ -110,4 +115,4 @@ def next_stage(
     else:
         winner = _recalled(last.space, leader(states).progress.best)
     candidates = candidates._replace(points=points.at[WINNER].set(winner))
-    return _set_up(last.space, candidates, last.key, stage)
+    return _set_up(last.space, candidates, last.callbacks, last.key, stage)

@@ -1,6 +1,5 @@
 """`optimize_hyperparams`: from a model and raw data to a fit."""
 
-import inspect
 import itertools
 import sys
 import warnings
@@ -18,15 +17,20 @@ from tqdm import tqdm
 
 from jaxgp.data import Data, arrays
 from jaxgp.data.rounding import USE_FLOAT64
+from jaxgp.functions import Code, code_of
+from jaxgp.inference import programs
 from jaxgp.inference.evidence import log_marginal_likelihood, require_success
 from jaxgp.inference.posterior import condition
-from jaxgp.model import GP, admit
+from jaxgp.linalg import boundary
+from jaxgp.model import GP, admit, admit_tasks, smaller
 from jaxgp.modules import evolve
-from jaxgp.parameters import slots
-from jaxgp.precision import enabled, is_bare, program
+from jaxgp.parameters import show, slots
+from jaxgp.precision import Program, has_x64, is_bare, usual
 from jaxgp.solvers import protocols
+from jaxgp.tuning.callbacks import Callbacks, takes_key, traced_request
 from jaxgp.tuning.fit import Fit
 from jaxgp.tuning.floor import floored, on_floor
+from jaxgp.tuning.implicit import optimum
 from jaxgp.tuning.minimize import OptimizerState, leader, minimize
 from jaxgp.tuning.multistart import first_stage, next_stage
 from jaxgp.tuning.objective import Objective
@@ -49,63 +53,101 @@ class _Outcome(NamedTuple):
     at_precision_limit: Any = False
 
 
-@jax.jit
+@Program
 def _outcome(objective: Objective, states: OptimizerState) -> _Outcome:
     space, data, (_, progress, steps, history) = objective.space, objective.data, leader(states)
-    gp, sides = space.decode(progress.best), space.at_bounds(progress.best)
+    point = progress.best
+    if not objective.stage.warm_rows:
+        point = optimum(objective, point, progress.status == CONVERGED)
+    gp, sides = space.decode(point), space.at_bounds(point)
     held = on_floor(gp, data)
     sides |= {k: jnp.where(held[k], -1, sides[k]) for k in held.keys() & sides.keys()}
     limited = jnp.array([where.any() for where in held.values()], bool).any()
-    tuned = floored(gp, data, fixed_too=False)
-    return _Outcome(tuned, progress.status, steps, history, sides, limited)
+    trace = jnp.where(jnp.arange(len(history)) < steps, history, -progress.loss)
+    return _Outcome(
+        floored(gp, data, fixed_too=False), progress.status, steps, trace, sides, limited
+    )
 
 
-def _run_schedule(gp: GP, data: Data, key: Any, options: Options, bar: tqdm | None) -> _Outcome:
+def _run_schedule(
+    gp: GP, data: Data, key: Any, callbacks: Callbacks, options: Options, bar: tqdm | None = None
+) -> _Outcome:
     """Runs each stage in turn. After Ctrl-C, later ones only hand on the best point so far."""
-    (rows, columns), interrupted = data.X.shape, False
-    for _, group in itertools.groupby(schedule(gp, rows, columns, options), lambda s: s.warm_rows):
+    dtype, (rows, columns), interrupted = data.X.dtype, data.X.shape[-2:], False
+    plan = schedule(gp, rows, columns, options)
+    if (
+        bar is not None and len(plan) > 1
+    ):  # Refuse a size now, and not after the stages on a sample.
+        programs.condition.require_room(
+            dtype, initialized.shapes(dtype, gp, data), data, None, rows
+        )
+    for _, group in itertools.groupby(plan, lambda stage: stage.warm_rows):
         stages = list(group)  # They have the same solver, so they share their starting points.
-        settings = stages[0], stages[-1].options
-        objective, states, candidates = first_stage(data.X.dtype, gp, data, key, *settings)
+        settings = callbacks, key, stages[0], stages[-1].options
+        objective, states, candidates = first_stage(dtype, gp, data, *settings)
         for index, stage in enumerate(stages):
             if index:
-                objective, states = next_stage(objective, states, candidates, stage)
+                objective, states = next_stage(dtype, objective, states, candidates, stage)
             if not interrupted:
                 states, interrupted = minimize(objective, states, bar)
-        outcome = _outcome(objective, states)
+        outcome = _outcome(dtype, objective, states)
         gp = evolve(outcome.gp, solver=gp.solver)
     return outcome._replace(status=jnp.int32(INTERRUPTED)) if interrupted else outcome
 
 
-@program(static=(3,))
-def _tune_traced(gp: GP, data: Data, key: Any, options: Options) -> _Outcome:
-    return _run_schedule(*jax.lax.stop_gradient((gp, data)), key, options, None)
+_run_traced = Program(_run_schedule, static=(4,), advise=smaller)
 
 
-def _tune(gp: GP, data: Data, key: Any, options: Options, bar: tqdm) -> _Outcome:
-    """A fit that runs into what its solver's settings can represent goes on with finer ones."""
-    first = _run_schedule(gp, data, key, options, bar)
+def _tune(
+    gp: GP,
+    code: Code,
+    data: Data,
+    key: Any,
+    objective: Callable | None,
+    options: Options,
+    bar: tqdm,
+) -> _Outcome:
+    """A bare fit that runs into what its solver's settings can represent goes on with finer ones."""
+    request = traced_request(gp, code, data, key, objective, options)
+    if not is_bare():
+        return _run_traced(data.X.dtype, gp, data, key, *request)
+    first = _run_schedule(gp, data, key, *request, bar)
     if int(first.status) != STALLED:
         return first
     finer = protocols.suited_to(first.gp.solver, first.gp.kernel)
     if eqx.tree_equal(finer, first.gp.solver):
         return first
-    rest = _tune(evolve(first.gp, solver=finer), data, key, options, bar)
-    trace = np.maximum.accumulate(
-        np.append(np.asarray(first.trace)[: int(first.steps)], rest.trace)
+    rest = _tune(evolve(first.gp, solver=finer), code, data, key, objective, options, bar)
+    trace = np.append(np.asarray(first.trace)[: int(first.steps)], rest.trace)
+    return rest._replace(
+        steps=first.steps + rest.steps, trace=jnp.asarray(np.maximum.accumulate(trace))
     )
-    return rest._replace(steps=first.steps + rest.steps, trace=jnp.asarray(trace))
+
+
+@Program
+def _for_each_task(gp: GP, X: Array) -> GP:
+    return jax.vmap(lambda _: gp)(X)
 
 
 def _progress_bar(progress: bool | None) -> tqdm:
-    shown = progress if progress is not None else "ipykernel" in sys.modules or sys.stderr.isatty()
+    is_shown = is_bare() and sys.stderr is not None and progress is not False
+    is_shown = is_shown and (progress or "ipykernel" in sys.modules or sys.stderr.isatty())
     delay = 0 if progress else 2
-    return tqdm(desc="Tuning", unit=" steps", leave=False, delay=delay, disable=not shown)
+    return tqdm(desc="Tuning", unit=" steps", leave=False, delay=delay, disable=not is_shown)
 
 
-def _takes_key(objective: Callable) -> bool:
-    key = inspect.signature(objective).parameters.get("key")
-    return key is not None and key.default is key.empty
+def _refusal(gp: GP) -> ValueError:
+    """Why no start had a finite objective, given one of them."""
+    for name, value, mark, _ in slots(gp):
+        if mark.prior and not np.isfinite(mark.prior(usual(value))).all():
+            return ValueError(
+                f"The prior of {name} is not finite at any starting point, such as {show(value)}. "
+                "Give its support too, as in param(prior=..., bounds=(lower, upper))."
+            )
+    return ValueError(
+        "The objective, a prior or their gradient is not finite at any starting point. In a "
+        "kernel of your own, a square root of a zero distance has no gradient."
+    )
 
 
 def _is_fixed(gp: GP) -> bool:
@@ -124,8 +166,8 @@ def _check_request(data: Data, options: Options) -> None:
         )
     if arrays.is_traced(data.y, data.mask):
         return
-    y = np.asarray(data.y)
-    values = y if data.mask is None else y[np.broadcast_to(data.mask, y.shape)]
+    y, mask = jax.device_get((data.y, data.mask))
+    values = y if mask is None else y[np.broadcast_to(mask, y.shape)]
     if not values.size:
         raise ValueError("mask is false everywhere, so there is nothing to fit.")
     size = np.abs(values).max()
@@ -146,12 +188,13 @@ def optimize_hyperparams(
     restarts: int = 0,
     key: Array | None = None,
     progress: bool | None = None,
+    tasks: bool = False,
 ) -> Fit:
     """Tunes a model's hyperparameters on data in its raw units.
 
     Several starts are taken from the data and compared, on a sample of the rows if there are many.
     The best runs until it converges. It all works under `jit` and `vmap`; under `grad`, the tuned
-    values count as constants. Ctrl-C returns the best fit so far.
+    values follow the optimum. Ctrl-C returns the best fit so far.
 
     Args:
         gp: The model. Given values are one of the starts, and fixed ones never move.
@@ -166,42 +209,39 @@ def optimize_hyperparams(
         restarts: How many random starts to add. Each runs to its end on all the rows.
         key: The random key for the restarts, and for a stochastic objective.
         progress: Whether to show a bar. By default, for a long fit in a terminal or notebook.
+        tasks: Whether the data has a leading axis of independent tasks, which share the
+            hyperparameters. The fit's `posterior` is then a batch, for `jax.vmap`.
 
     >>> X = np.linspace(0, 6, 40)
     >>> fit = jaxgp.optimize_hyperparams(jaxgp.GP(kernels.RBF()), X, np.sin(X))
     >>> round(fit.posterior.mean([np.pi / 2]).item(), 3)
     1.0
     """
-    data, used = admit(gp, X, y, y_var, mask), None
+    (model, data), used = (admit_tasks if tasks else admit)(gp, X, y, y_var, mask), None
     objective = None if objective is log_marginal_likelihood else objective
-    options = Options(optimizer, objective, max_steps, restarts)
+    is_stochastic = objective is not None and takes_key(objective)
+    optimizer = _ADAM if is_stochastic and optimizer is None else optimizer
+    options = Options(optimizer, bool(objective), max_steps, restarts, is_stochastic, bool(tasks))
     _check_request(data, options)
-    if objective is not None and _takes_key(objective):
-        options = options._replace(optimizer=optimizer or _ADAM, is_stochastic=True)
-    if key is None and (restarts or options.is_stochastic):
-        key = jax.random.key(0)
     if is_bare() and (rows := padded_rows(gp, len(data.X), options)):
         data, used = data.padded(rows), len(data.X)
 
-    dtype = data.X.dtype
-    if _is_fixed(gp):  # Its solver may yet take something tunable from the data.
-        gp = initialized(dtype, gp, data)
-    if _is_fixed(gp):
-        outcome = _Outcome(gp, jnp.int32(CONVERGED), jnp.int32(0), jnp.zeros(0), {})
-    elif is_bare():
-        with _progress_bar(progress) as bar, enabled(dtype):
-            outcome = _tune(gp, data, key, options, bar)
-    else:
-        outcome = _tune_traced(dtype, gp, data, key, options)
+    dtype, code = data.X.dtype, code_of(gp)
+    with _progress_bar(progress) as bar, boundary.settings(has_x64(dtype)):
+        key = jax.random.key(0) if key is None and (restarts or is_stochastic) else key
+        if _is_fixed(model):  # Its solver may yet take something tunable from the data.
+            model = initialized(dtype, model, data)
+        if _is_fixed(model):
+            outcome = _Outcome(model, jnp.int32(CONVERGED), jnp.int32(0), jnp.zeros(0, dtype), {})
+        else:
+            outcome = _tune(model, code, data, key, objective, options, bar)
+        status = None if arrays.is_traced(outcome.status) else int(outcome.status)
 
-    status = None if arrays.is_traced(outcome.status) else int(outcome.status)
     if status == INTERRUPTED:
         warnings.warn("Interrupted: returning the best fit so far.", stacklevel=2)
-    result = condition(outcome.gp, data, used, None, arrays.column_names(X), (X, y))
+    tuned = _for_each_task(dtype, outcome.gp, data.X) if tasks else outcome.gp
+    result = condition(tuned, code, data, used, None, arrays.column_names(X), (X, y))
     require_success(gp, result.solution.evidence)
     if status == NON_FINITE:
-        raise ValueError(
-            "The objective, a prior or their gradient is not finite at any starting point. In a "
-            "kernel of your own, a square root of a zero distance has no gradient."
-        )
+        raise _refusal(result.gp)
     return Fit(result, *outcome[1:])

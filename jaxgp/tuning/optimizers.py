@@ -175,6 +175,17 @@ def quasi_newton(
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
 
+def extra_arguments(value: Array, gradient: Any, loss: Callable) -> dict[str, Any]:
+    """All that optax's optimisers may ask for besides the gradient, under each one's names."""
+    return {
+        "value": value,
+        "grad": gradient,
+        "value_fn": loss,
+        "obj_fn": loss,
+        "grad_fn": lambda params, _: jax.grad(loss)(params),
+    }
+
+
 def guarded(
     optimizer: optax.GradientTransformation,
     lower: Array,
@@ -213,14 +224,10 @@ def guarded(
         )
         best, loss = _select(finite & (noisy | (value < state.loss)), (params, smoothed), state[:2])
         gradient = gradient * _can_move(params, gradient, lower, upper)
-        updates, advanced = inner.update(
-            unravel(gradient),
-            memory,
-            unravel(params),
-            value=value,
-            grad=unravel(gradient),
-            value_fn=lambda tree: value_fn(jnp.clip(ravel(tree), lower, upper)),
+        extras = extra_arguments(
+            value, unravel(gradient), lambda tree: value_fn(jnp.clip(ravel(tree), lower, upper))
         )
+        updates, advanced = inner.update(unravel(gradient), memory, unravel(params), **extras)
         target = jnp.clip(params + caution * ravel(updates), lower, upper)
         sound = finite & jnp.isfinite(target).all()
         flat = finite & (jnp.max(gradient**2) < tolerance) & (value < loss + tolerance)

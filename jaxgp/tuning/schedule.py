@@ -1,18 +1,16 @@
 """Which starts run, on which rows, with which solver. Every size threshold of a fit is here."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import optax
-from jax import Array
 
 from jaxgp.data import padded_size
 from jaxgp.data.scales import Guess
+from jaxgp.functions import Function
 from jaxgp.kernels.columns import columns_seen
 from jaxgp.kernels.outputs import count_outputs
 from jaxgp.model import GP
-from jaxgp.parameters import Function, slots
+from jaxgp.parameters import slots
 
 # In order of preference. Short lengthscales with little noise come first: from there the optimiser
 # drops structure as it proves useless, whereas from "smooth and noisy" it cannot find any.
@@ -35,29 +33,33 @@ _FEW_ROWS = 640
 _TRUSTED_ROWS = 2048
 # Past this many tunable values, the curvature costs more than it saves.
 _MOST_CURVED = 600
+# Past this many, a fit has no derivative, which takes their Hessian.
+MOST_DIFFERENTIATED = 2048
 
 
 class Options(NamedTuple):
     """What the caller asked for. It is static.
 
     Attributes:
-        optimizer: An optax transformation, or None for quasi-Newton steps.
-        objective: The user's objective, or None for the evidence.
+        optimizer: The user's `Optimizer`, or None for quasi-Newton steps.
+        has_objective: Whether the user's objective stands in for the evidence.
         max_steps: The most evaluations that one start may have.
         restarts: How many random starts there are. They are never dropped.
         is_stochastic: Whether the objective takes a key.
+        has_tasks: Whether the data is a batch of tasks, whose objectives are summed.
     """
 
-    optimizer: optax.GradientTransformation | None = None
-    objective: Callable[..., Array] | None = None
+    optimizer: Any = None
+    has_objective: bool = False
     max_steps: int = 100
     restarts: int = 0
     is_stochastic: bool = False
+    has_tasks: bool = False
 
     @property
     def is_default(self) -> bool:
         """Whether both the objective and the optimiser are ours."""
-        return self.optimizer is None and self.objective is None
+        return self.optimizer is None and not self.has_objective
 
 
 class Stage(NamedTuple):
@@ -86,6 +88,8 @@ class Stage(NamedTuple):
 
 def schedule(gp: GP, rows: int, columns: int, options: Options) -> list[Stage]:
     """The stages of a fit to data of this shape. It reads no value, only shapes and marks."""
+    if options.has_tasks:
+        return _multistart(gp, rows, columns, options, False)
     if not gp.solver.cost.is_approximate:
         return _multistart(gp, rows, columns, options, gp.solver.cost.order >= 3)
     size = _warm_rows(gp, rows, columns)
@@ -97,14 +101,15 @@ def schedule(gp: GP, rows: int, columns: int, options: Options) -> list[Stage]:
 
 def padded_rows(gp: GP, rows: int, options: Options) -> int | None:
     """The size that nearby ones share, with its programs, unless spare rows could alter the fit."""
-    return None if options.objective or gp.solver.cost.is_approximate else padded_size(rows)
+    keeps_size = options.has_objective or options.has_tasks or gp.solver.cost.is_approximate
+    return None if keeps_size else padded_size(rows)
 
 
 def wants_curvature(start: GP, options: Options) -> bool:
     """Whether Newton steps would pay, if the solver offers them. For a network's they never do."""
     size = sum(slot.value.size for slot in slots(start) if not slot.mark.fixed)
     has_weights = any(
-        slot.mark.role == "weight" and isinstance(slot.owner, Function)
+        slot.mark.role == "weight" and not slot.mark.fixed and isinstance(slot.owner, Function)
         for slot in slots(start.kernel)
     )
     return options.is_default and size <= _MOST_CURVED and not has_weights

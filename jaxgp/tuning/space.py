@@ -76,7 +76,7 @@ class Space(eqx.Module):
 
     def __init__(self, start: GP, typical: dict[str, Typical], dtype: np.dtype):
         """The range is the user's bounds, or else relative to the data, and holds the start."""
-        tunable, self.template = _tunable(start), start
+        tunable, self.template, typical = _tunable(start), start, jax.lax.stop_gradient(typical)
         usual = {s.name: jnp.broadcast_to(typical[s.name].value, s.value.shape) for s in tunable}
         self.centres = _free(start, usual)
         self.units = {name: jnp.asarray(typical[name].unit, dtype) for name in usual}
@@ -86,7 +86,9 @@ class Space(eqx.Module):
             ours = self.by_coordinate(lambda slot: dtype.type(_range(slot.mark, dtype)[side]))
             return jnp.where(jnp.isfinite(given), given, outer(self._standardised({}), ours))
 
-        self.lower, self.upper = limit(0, jnp.minimum), limit(1, jnp.maximum)
+        self.lower, self.upper = jax.lax.stop_gradient(
+            (limit(0, jnp.minimum), limit(1, jnp.maximum))
+        )
 
     def by_coordinate(self, function: Callable[[Slot], Any]) -> Array:
         """For each coordinate, a function of the hyperparameter that it belongs to."""

@@ -10,6 +10,7 @@ from jaxtyping import ArrayLike
 
 from jaxgp.data import Data
 from jaxgp.data.scales import Guess, Scales, Typical
+from jaxgp.functions import code_of, thawed
 from jaxgp.inference.problems import build_problem, count_latents, prepared
 from jaxgp.kernels.outputs import count_outputs, stacked
 from jaxgp.likelihoods.base import each
@@ -20,7 +21,7 @@ from jaxgp.precision import Program
 
 
 def require_solvable(gp: GP, data: Data) -> None:
-    """Raises what a model that does not suit the data, or its size, would raise later on."""
+    """Raises what a model that does not suit the data would raise later on."""
 
     def trial(gp: GP) -> tuple:
         regression = build_problem(gp, data)
@@ -122,6 +123,7 @@ def filled(gp: GP, data: Data, typical: dict[str, Typical]) -> GP:
 @Program
 def initialized(gp: GP, data: Data) -> GP:
     """`initialize` for data that is already checked."""
+    data = data.pooled()
     require_solvable(gp, data)
     return filled(gp, data, typical_values(gp, data, Guess()))
 
@@ -135,5 +137,5 @@ def initialize(gp: GP, X: ArrayLike, y: ArrayLike, *, mask: ArrayLike | None = N
     >>> jaxgp.initialize(jaxgp.GP(kernels.RBF()), [0, 20], [100, 106]).kernel
     RBF(lengthscale=10, variance=9)
     """
-    data = admit(gp, X, y, None, mask)
-    return as_given(initialized(data.X.dtype, gp, data))
+    model, data = admit(gp, X, y, None, mask)
+    return as_given(thawed(initialized(data.X.dtype, model, data), code_of(gp)))

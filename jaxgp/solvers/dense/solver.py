@@ -14,7 +14,7 @@ from jaxgp.solvers.dense import information, kronecker
 from jaxgp.solvers.dense.block_cholesky import BlockCholesky, block_cholesky
 from jaxgp.solvers.dense.density import log_density, precisions
 from jaxgp.solvers.expansion import KernelExpansion
-from jaxgp.solvers.limits import float32_limit, require_memory
+from jaxgp.solvers.limits import float32_limit
 from jaxgp.solvers.problem import Covariance, Problem
 from jaxgp.solvers.protocols import Family
 from jaxgp.solvers.state import (
@@ -97,19 +97,14 @@ class Dense(Solver):
 
     @property
     def cost(self) -> Cost:
-        return Cost(order=3)
+        advice = (
+            "For one column use solver=solvers.StateSpace(). Otherwise use solvers.Inducing(512), "
+            "which is quick but approximate, or solvers.Iterative()."
+        )
+        return Cost(order=3, advice=advice)
 
     def prepare(self, problem: Problem) -> Solver:
-        rows, is_kronecker = len(problem.X), kronecker.applies(problem)
-        side = 2 * rows // problem.stacked if is_kronecker else rows
-        require_memory(
-            self,
-            1.75 * side**2 * problem.X.dtype.itemsize,
-            f"{rows:,} rows",
-            "For one column use solver=solvers.StateSpace(). Otherwise use solvers.Inducing(512), "
-            "which is quick but approximate, or solvers.Iterative().",
-        )
-        return kronecker.Kronecker() if is_kronecker else self
+        return kronecker.Kronecker() if kronecker.applies(problem) else self
 
     def evidence(self, problem: Problem) -> Array:
         return log_density(problem.covariance(limit=float32_limit(problem)), problem.residual)

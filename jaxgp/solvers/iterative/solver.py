@@ -13,7 +13,6 @@ from jax.sharding import Mesh
 from jaxgp.linalg.gaussian import normalise
 from jaxgp.linalg.primitives import inner, paired
 from jaxgp.linalg.products import product
-from jaxgp.linalg.streaming import devices
 from jaxgp.modules import evolve
 from jaxgp.solvers.base import Cost, Resolution, Solver
 from jaxgp.solvers.expansion import KernelExpansion
@@ -24,7 +23,7 @@ from jaxgp.solvers.iterative.preconditioner import (
     nystrom_log_det,
     preconditioner,
 )
-from jaxgp.solvers.limits import require_memory, require_mesh
+from jaxgp.solvers.limits import require_mesh
 from jaxgp.solvers.low_rank.gram import gram
 from jaxgp.solvers.low_rank.regression import precision_factor
 from jaxgp.solvers.problem import Covariance, Problem
@@ -136,14 +135,8 @@ class Iterative(Solver):
 
     @property
     def cost(self) -> Cost:
-        return Cost(order=2, is_approximate=True, iterates=True)
-
-    def prepare(self, problem: Problem) -> Solver:
-        rows = len(problem.X)
-        needed = 2 * rows * self.rank_for(rows) * problem.X.dtype.itemsize / devices(self.mesh)
-        advice = "Give it a lower rank or a mesh, or use solvers.Inducing(512)."
-        require_memory(self, needed, f"{rows:,} rows", advice)
-        return self
+        advice = "Give Iterative a lower rank or a mesh, or use solvers.Inducing(512)."
+        return Cost(order=2, is_approximate=True, iterates=True, advice=advice)
 
     def resolution(self, rows: Array) -> Resolution:
         noise = jnp.maximum(super().resolution(rows).noise, 2 * _least_noise(rows.dtype))

@@ -14,8 +14,8 @@ from jaxgp.modules import evolve
 from jaxgp.parameters import Mark, Marked, settle
 from jaxgp.solvers import paths
 from jaxgp.solvers.base import Cost, Resolution, Solver
-from jaxgp.solvers.limits import require_memory, require_mesh
-from jaxgp.solvers.low_rank.points import InducingBasis, choose_points
+from jaxgp.solvers.limits import require_mesh
+from jaxgp.solvers.low_rank.points import InducingBasis, choose_rows
 from jaxgp.solvers.low_rank.regression import LowRankState, Regression, is_resolved, regress
 from jaxgp.solvers.problem import Problem
 from jaxgp.solvers.state import (
@@ -72,15 +72,12 @@ class Inducing(Solver):
 
     @property
     def cost(self) -> Cost:
-        return Cost(is_approximate=True, rank=self.count)
+        return Cost(is_approximate=True, rank=self.count, advice="Give Inducing fewer points.")
 
     def prepare(self, problem: Problem) -> Solver:
         X, points = problem.X, self.points
-        count = min(self.count, len(X)) if points is None else len(points)
-        needed = 12 * count**2 * X.dtype.itemsize
-        require_memory(self, needed, f"{count:,} points", "Use fewer points.")
         if points is None:
-            points = choose_points(problem.kernel, X, problem.observed, self.count)
+            points = X[choose_rows(problem.kernel, X, problem.observed, self.count)]
         if points.shape[1] != X.shape[1]:
             raise ValueError(
                 f"Inducing's points have {points.shape[1]} columns, but X has {X.shape[1]}."

@@ -74,29 +74,29 @@ def _greedy(schur: Array, observed: Array, count: int) -> tuple[Array, Array]:
     return pivots, left
 
 
-def choose_points(kernel: Kernel, X: Array, observed: Array, count: int) -> Array:
-    """Rows of X by pivoted Cholesky: each is, of its pool, the least explained by those before."""
+def choose_rows(kernel: Kernel, X: Array, observed: Array, count: int) -> Array:
+    """Positions in X, by pivoted Cholesky: each is, of its pool, the least explained by those before."""
     if count >= len(X):
-        return X
+        return jnp.arange(len(X))
     (kernel, X), size = lax.stop_gradient((kernel, X)), _KEPT + _POOL
     if len(X) <= size:
         order, found = scattered(X, observed, len(X))
-        return X[order[_greedy(kernel.cross(X[order], X[order]), found, count)[0]]]
+        return order[_greedy(kernel.cross(X[order], X[order]), found, count)[0]]
     batch = min(-(-count // min(-(-len(X) // _POOL), _ROUNDS)), _BATCH)
     rounds = -(-count // batch)
     order, found = scattered(X, observed, min(len(X), rounds * _POOL + _KEPT))
 
     def fresh(start: Array | int, rows: int) -> Array:
-        return X[order[(start + jnp.arange(rows)) % found.sum().clip(1)]]
+        return order[(start + jnp.arange(rows)) % found.sum().clip(1)]
 
     def add(carry: tuple[Array, Array], turn: Array) -> tuple[tuple, None]:
-        points, pool = carry[0], jnp.vstack([carry[1], fresh(_KEPT + turn * _POOL, _POOL)])
-        chosen = InducingBasis(kernel, points, jnp.arange(len(points)) < turn * batch)
-        explained = whiten(chosen.factor()[0], chosen(pool).T)
-        schur = kernel.cross(pool, pool) - inner(explained, explained)
+        rows, pool = carry[0], jnp.append(carry[1], fresh(_KEPT + turn * _POOL, _POOL))
+        chosen = InducingBasis(kernel, X[rows], jnp.arange(len(rows)) < turn * batch)
+        explained = whiten(chosen.factor()[0], chosen(X[pool]).T)
+        schur = kernel.cross(X[pool], X[pool]) - inner(explained, explained)
         pivots, left = _greedy(schur, jnp.ones(size, bool), batch)
-        points = lax.dynamic_update_slice_in_dim(points, pool[pivots], turn * batch, 0)
-        return (points, pool[lax.top_k(left, _KEPT)[1]]), None
+        rows = lax.dynamic_update_slice_in_dim(rows, pool[pivots], turn * batch, 0)
+        return (rows, pool[lax.top_k(left, _KEPT)[1]]), None
 
-    empty = jnp.broadcast_to(X[order[0]], (rounds * batch, X.shape[1]))
+    empty = jnp.full(rounds * batch, order[0])
     return lax.scan(add, (empty, fresh(0, _KEPT)), jnp.arange(rounds))[0][0][:count]

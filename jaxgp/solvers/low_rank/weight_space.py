@@ -9,8 +9,7 @@ from jaxgp.linalg.primitives import all_in_batch, matmul, whiten
 from jaxgp.linalg.streaming import map_rows
 from jaxgp.modules import evolve
 from jaxgp.solvers import paths
-from jaxgp.solvers.base import Resolution, Solver
-from jaxgp.solvers.limits import require_memory
+from jaxgp.solvers.base import Cost, Resolution, Solver
 from jaxgp.solvers.low_rank.gram import whitener
 from jaxgp.solvers.low_rank.regression import (
     Basis,
@@ -88,11 +87,12 @@ class WeightSpace(Solver):
     and their sums and products. `Posterior.weights` gives the posterior of the weights.
     """
 
+    @property
+    def cost(self) -> Cost:
+        return Cost(advice="Use a kernel with fewer features, or solvers.Dense().")
+
     def prepare(self, problem: Problem) -> Solver:
-        count = jax.eval_shape(_Own(problem.kernel), problem.X[:1]).size
-        needed = 6 * count**2 * problem.X.dtype.itemsize
-        require_memory(self, needed, f"{count:,} features", "Use fewer, or solvers.Dense().")
-        if not count:
+        if not jax.eval_shape(_Own(problem.kernel), problem.X[:1]).size:
             raise ValueError(
                 "WeightSpace needs a kernel with at least one feature, not White alone."
             )

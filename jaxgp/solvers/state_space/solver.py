@@ -14,7 +14,7 @@ from jaxgp.linalg.primitives import matmul, paired
 from jaxgp.modules import evolve
 from jaxgp.parameters import slots
 from jaxgp.solvers import paths
-from jaxgp.solvers.base import Resolution, Solver
+from jaxgp.solvers.base import Cost, Resolution, Solver
 from jaxgp.solvers.limits import float32_limit
 from jaxgp.solvers.problem import Problem
 from jaxgp.solvers.state import (
@@ -31,6 +31,9 @@ from jaxgp.solvers.state_space.chunks import Dynamics, Series
 from jaxgp.solvers.state_space.density import log_density
 from jaxgp.solvers.state_space.filter import simulate
 from jaxgp.solvers.state_space.smoother import Smoothed, smooth, smoothed_moments
+
+# Each row costs the square of this, and each chunk its cube.
+MOST_STATES = 512
 
 
 class _Dynamics(Dynamics):
@@ -234,6 +237,10 @@ class StateSpace(Solver):
                     harmonics = max(2 * harmonics, 1)
         return evolve(self, harmonics=harmonics)
 
+    @property
+    def cost(self) -> Cost:
+        return Cost(advice="Use a kernel with fewer states, or solvers.Inducing(512).")
+
     def resolution(self, rows: Array) -> Resolution:
         noise = (100 + rows / 16) * jnp.finfo(rows.dtype).eps
         return super().resolution(rows)._replace(noise=noise)
@@ -241,6 +248,15 @@ class StateSpace(Solver):
     def prepare(self, problem: Problem) -> Solver:
         if problem.stacked > 1:
             raise TypeError("StateSpace cannot use Coregion or Derivatives. Use another solver.")
+        states = jax.eval_shape(
+            lambda: self.dynamics(problem.kernel).probe(None, problem.X.dtype)
+        ).size
+        if states > MOST_STATES:
+            raise ValueError(
+                f"{problem.kernel!r} has {states:,} states, and StateSpace takes {MOST_STATES} at "
+                "most. States multiply in a product, and Periodic has two for each harmonic. Use "
+                "Cosine in place of a Periodic factor, or solvers.Dense()."
+            )
         return self
 
     def _truncation(self, kernel: Kernel, point: Array) -> Array:
