@@ -6,7 +6,7 @@ PIN ?=
 PYTEST ?= -n 2 --dist loadfile
 
 # The numerical core: the algebra, and the precision that it runs in.
-CORE = conditioning evidence kernels posterior precision solvers block_cholesky
+CORE = conditioning evidence kernels networks posterior precision solvers block_cholesky
 
 .PHONY: demo test test-core test-transformations lint package
 

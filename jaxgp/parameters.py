@@ -68,7 +68,9 @@ class Mark:
 
         The others become float32 there, as any parameter does, so that optax can train them.
         """
-        return not self.unset and (self.role in _LOCATIONS or self.fixed and self.role != "noise")
+        return not self.unset and (
+            self.role in _LOCATIONS or self.fixed and self.role not in ("noise", "weight")
+        )
 
     def placeholder(self, shape: tuple[int, ...] = ()) -> Any:
         """What an unset value evaluates as. Mixing weights that were 0, or alike, would stay so."""
@@ -112,7 +114,7 @@ def param(
         value: The starting value. Without one it is taken from the data.
         bounds: `(lower, upper)`: numbers, one a column, or None for an open side.
         prior: The log density of the natural value, or a distribution with a `log_prob`, such as
-            NumPyro's, whose support gives default bounds. It makes `optimize_hyperparams` a MAP fit.
+            NumPyro's, whose support gives default bounds. A fit then finds the MAP.
     """
     if hasattr(prior, "log_prob"):
         support = getattr(prior, "support", None)
@@ -179,7 +181,8 @@ def as_leaf(value: np.ndarray, mark: Mark) -> Any:
     """A concrete value as a model holds it, with all its digits."""
     value = value.astype(FLOAT32 if value.dtype == FLOAT32 else FLOAT64)
     if value.dtype == FLOAT32 or usual_dtype() == FLOAT64:
-        return jnp.asarray(value)
+        with jax.transfer_guard_host_to_device("allow"):
+            return jnp.asarray(value)
     return unrounded(value) if mark.stays_float64 and default_dtype() == FLOAT64 else value
 
 
@@ -187,7 +190,9 @@ def show(value: Any) -> str:
     """A short text for a value."""
     if isinstance(value, np.dtype):
         return value.name
-    if not isinstance(value, Array | np.ndarray) or is_traced(value):
+    if isinstance(value, jax.core.Tracer):
+        return "..."
+    if not isinstance(value, Array | np.ndarray):
         return getattr(value, "__name__", None) or repr(value)
     if value.size > (32 if value.ndim < 2 else 12):
         return f"<{' x '.join(map(str, value.shape))} values>"
@@ -221,7 +226,7 @@ class Parameterized(Module):
         return found
 
     def traced(self, point: Point) -> Self:
-        """The module with each user's function in it traced, given the point that it is called on."""
+        """The module with each user's function in it traced, given the point that it takes."""
         return self
 
     def mark_of(self, field: str, key: Any) -> Mark | None:

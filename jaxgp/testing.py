@@ -60,9 +60,9 @@ def check_kernel(kernel: kernels.Kernel, X: Any = None) -> None:
     """
     X, y = _rows(X)
     K = np.asarray(kernel.gram(X))
-    _agree("gram(X), beside its transpose", K, K.T, 1e-12)
+    _agree("gram(X) is not symmetric", K, K.T, 1e-12)
     least = np.linalg.eigvalsh(K).min()
-    assert least >= -1e-10 * K.max(), f"gram(X) has the negative eigenvalue {least:.3g}."
+    assert least >= -1e-10 * K.max(), f"gram(X) is not positive semi-definite: {least:.3g}."
     pairs = jax.vmap(jax.vmap(kernel, (None, 0)), (0, None))(X, X)
     _agree("kernel(x, z), beside gram(X)", pairs, K, 1e-10)
 
@@ -87,9 +87,52 @@ def check_mean(mean: Any, X: Any = None) -> None:
     """
     X, noise = _rows(X)
     gp = GP(kernels.Matern32(jaxgp.fixed(np.ptp(X)), jaxgp.fixed(1)), jaxgp.fixed(0.1), mean)
-    values = np.asarray(jax.jit(GP.mean_at, static_argnums=2)(gp, X, 1))[:, 0]
-    assert np.isfinite(values).all(), f"The mean is {values} at the points."
+    values = np.asarray(jax.vmap(gp.mean if callable(gp.mean) else lambda _: gp.mean)(X))
+    assert values.size == len(X), f"The mean must give one number, not shape {values.shape[1:]}."
+    values = values.ravel()
+    assert np.isfinite(values).all(), (
+        f"The mean is not finite at {X[np.isfinite(values).argmin()]}."
+    )
     _check_tunable(gp, X, values + noise)
+
+
+def _check_moments(likelihood: Likelihood, y: np.ndarray) -> None:
+    """Sums the density over all y: whole numbers from 0 if the given ones are, or else reals."""
+    f, zero, one = map(jnp.asarray, (0.3, 0.0, 1.0))
+    given = likelihood.moments(f, zero, one)
+
+    def can_occur(value: float) -> bool:
+        with contextlib.suppress(ValueError):
+            likelihood.check(np.full((1, 1), value))
+            return True
+        return False
+
+    if np.all((y >= 0) & (y % 1 == 0)):
+        values, widths = np.arange(1000.0), np.ones(1000)
+    else:
+        edges = 1e-3 * np.sinh(np.linspace(-18, 18, 4001))
+        values, widths = (edges[1:] + edges[:-1]) / 2, np.diff(edges)
+    density = np.exp(jax.vmap(likelihood.log_density, (0, None, None))(jnp.asarray(values), f, one))
+    mass = np.nan_to_num(density) * widths * np.array(list(map(can_occur, values)))
+    assert abs(mass.sum() - 1) < 0.01, f"The density of y sums to {mass.sum():.3g}."
+    mean = mass @ values
+    _agree(
+        "moments, beside the density's",
+        jnp.array(given),
+        np.array([mean, mass @ (values - mean) ** 2]),
+        0.01,
+    )
+
+    nodes, weights = np.polynomial.hermite_e.hermegauss(30)
+    means, variances = jax.vmap(likelihood.moments, (0, None, None))(f + 0.5 * nodes, zero, one)
+    mean = np.average(means, weights=weights)
+    expected = np.array([mean, np.average(variances + (means - mean) ** 2, weights=weights)])
+    _agree(
+        "moments, where f is uncertain",
+        jnp.array(likelihood.moments(f, one / 4, one)),
+        expected,
+        1e-4,
+    )
 
 
 @jax.enable_x64(True)
@@ -118,6 +161,8 @@ def check_likelihood(likelihood: Likelihood, y: Any) -> None:
         found = each(likelihood, "log_predictive", arguments, y, 0.3 * ones, 0.2 * ones, ones)
         expected = jax.nn.logsumexp(logs, axis=0, b=weights)
         _agree("log_predictive, beside the integral of log_density", found, expected, 1e-3)
+        with contextlib.suppress(TypeError):  # It need not have moments.
+            _check_moments(evolve(likelihood, **{k: a[0, 0] for k, a in arguments.items()}), y)
     _check_tunable(GP(kernels.Matern32(), likelihood=likelihood), X, y)
 
 

@@ -108,7 +108,7 @@ def test_a_batch_of_fits_stays_split():
     fit = jax.vmap(lambda y: jaxgp.optimize_hyperparams(GP, X, y))
     ys = Y * np.arange(1, 5)[:, None]
     fits = fit(split(ys))
-    assert_split((fits.log_marginal_likelihood, fits.gp))
+    assert_split((fits.status_code, fits.posterior.solution))
     expected = jaxgp.optimize_hyperparams(GP, X, ys[3]).log_marginal_likelihood
     assert np.asarray(fits.log_marginal_likelihood)[3] == pytest.approx(expected, abs=1e-3)
 

@@ -85,6 +85,14 @@ def counts(fit, error, **_):
     assert error < 0.15
 
 
+def meta_learning(errors, **_):
+    assert errors[1] < 0.15 < 0.3 < errors[0]
+
+
+def predictive_control(angles, **_):
+    assert np.abs(angles[-10:]).max() < 0.05
+
+
 def varying_noise(learned, deviation, **_):
     np.testing.assert_allclose(learned, deviation, rtol=0.5)
 
@@ -125,4 +133,4 @@ def test_the_reference_names_everything_public():
     assert set(jaxgp.extend.__all__) <= extending
     methods = [name for name in vars(jaxgp.Posterior) if not name.startswith("_")]
     names = {*jaxgp.__all__, *jaxgp.kernels.__all__, *jaxgp.solvers.__all__, *methods}
-    assert names - words <= {"used", "columns", "exemplar"}
+    assert names - words <= {"used", "columns", "exemplar", "code"}

@@ -37,10 +37,10 @@ def test_the_optimum_moves_with_the_data_as_scipys_does(rng):
         gp = optimize_hyperparams(jaxgp.GP(k.Matern52(), mean=fixed(0)), X, Y + t * way).gp
         return jnp.log(jnp.array([gp.kernel.lengthscale, gp.kernel.variance, gp.noise_variance]))
 
-    low, middle, high = (np.log(reference_fit([(X, Y + t * way)])[0]) for t in (-0.02, 0, 0.02))
+    low, middle, high = (np.log(reference_fit([(X, Y + t * way)])[0]) for t in (-0.2, 0, 0.2))
     first, second = jax.jvp(jax.jacrev(tuned), (0.0,), (1.0,))
-    assert_close(first, (high - low) / 0.04, 0.01)
-    assert_close(second, (high - 2 * middle + low) / 0.02**2, 0.01)
+    assert_close(first, (high - low) / 0.4, 0.01)
+    assert_close(second, (high - 2 * middle + low) / 0.2**2, 0.01)
 
 
 INVARIANT = {

@@ -90,7 +90,7 @@ def test_optimisers_that_need_more_than_a_gradient(optimizer):
     gp = jaxgp.GP(k.RBF())
     fit = jaxgp.optimize_hyperparams(gp, X, Y, optimizer=optimizer(), max_steps=1000)
     best = jaxgp.optimize_hyperparams(gp, X, Y).log_marginal_likelihood
-    assert fit.history[0] + 1 < fit.log_marginal_likelihood == pytest.approx(best, abs=0.05)
+    assert fit.history[0] + 1 < fit.log_marginal_likelihood == pytest.approx(float(best), abs=0.05)
 
 
 def test_lookahead_is_refused_by_name():
@@ -105,7 +105,7 @@ def test_a_distribution_is_a_prior_and_its_support_bounds_the_fit():
     length, variance = fit.gp.kernel.lengthscale, fit.gp.kernel.variance
     assert fit.converged and 30 <= length <= 40
     prior = stats.gamma.logpdf(variance, 3, scale=0.5) - np.log(10)
-    assert fit.history[-1] == pytest.approx(fit.log_marginal_likelihood + prior, abs=1e-9)
+    assert fit.history[-1] == pytest.approx(float(fit.log_marginal_likelihood + prior), abs=1e-9)
 
 
 def test_priors_that_cannot_be_used_are_refused_with_the_fix():

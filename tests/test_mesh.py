@@ -32,3 +32,8 @@ def test_a_mesh(devices, hosts):
             owners[tile].add(device)
     assert len(set.union(*owners.values())) == devices
     assert all(len(found) == 1 for found in owners.values())
+
+
+def test_users_meshes():
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "sharding_job.py"]
+    subprocess.run(command, cwd=TESTS, timeout=900, check=True)

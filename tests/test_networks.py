@@ -5,12 +5,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
 from helpers import assert_close, problem
 
 import jaxgp
 from jaxgp import kernels as k
 
+# Flax may lag behind the newest JAX, so `make test-core` runs these on the oldest too.
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+linen = pytest.importorskip("flax.linen")
 KEY = jax.random.key(0)
 X, Y = problem(30)
 

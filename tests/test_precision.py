@@ -214,8 +214,17 @@ def test_times_that_float32_has_merged_are_refused_or_nan():
     assert np.isnan(jax.jit(lambda posterior, t: posterior.mean(t))(posterior, UNIX)).all()
     # Integers are exact, and a year of daily times is sharp enough.
     assert_close(jax.jit(posterior.mean)(UNIX.astype(np.int32)), posterior.mean(UNIX), 1e-6)
-    days = jnp.asarray(1.7e9 + 86_400 * np.arange(40))
+    days = jnp.asarray(1.7e9 + 86_400 * np.arange(0, 400, 10))
     assert np.isfinite(jax.jit(jaxgp.log_marginal_likelihood)(GP(k.RBF(1e6), 0.1), days, y))
+
+
+def test_hourly_times_and_outputs_that_float32_has_rounded_are_refused():
+    hours, y = 1.7e9 + 3600 * np.arange(100), np.sin(np.arange(100) / 11)
+    gp = GP(k.RBF(4e4), 1e-8)
+    with pytest.raises(ValueError, match="too coarse for column 0"):
+        jax.jit(jaxgp.posterior(gp, hours, y).predict)(hours + 1800)
+    with pytest.raises(ValueError, match="y is float32, which has rounded away"):
+        jaxgp.log_marginal_likelihood(gp, hours, jnp.asarray(1e8 + y))
 
 
 def test_a_posterior_keeps_its_digits_in_a_worker_and_refuses_to_work_without_them():

@@ -1,6 +1,6 @@
 """Public operations under nested transformations, beside finite differences of bare calls.
 
-Every combination is a case. A seeded sample runs by default, and `make test-transformations` runs all.
+Every combination is a case. A seeded sample runs, or all with `make test-transformations`.
 """
 
 import functools
@@ -66,7 +66,7 @@ OPERATIONS = {
 
 
 def function(operation, solver, likelihood):
-    """An operation's results as one number, from a lengthscale, a mean and a shift of test points."""
+    """An operation's total, from a lengthscale, a mean and a shift of the test points."""
     options, y = LIKELIHOODS[likelihood]
 
     def total(u):

@@ -120,7 +120,7 @@ def require_finite(array: AnyArray, name: str, advice: str = "Remove or fill tha
 
 
 def beside(tree: Any, *inputs: Any) -> Any:
-    """Puts host arrays back on the device that the caller's were committed to, or on each of them."""
+    """Puts host arrays back on the device that the caller's were committed to, or on each."""
     for given in inputs:
         if isinstance(given, jax.Array) and not is_traced(given) and given.committed:
             place = given.sharding

@@ -26,7 +26,8 @@ def _blurred(points: AnyArray, held_in: np.dtype) -> AnyArray:
     xp: Any = np if isinstance(points, np.ndarray) else jnp
     size, span = xp.abs(points).max(axis=0), xp.ptp(points, axis=0)
     step = float(jnp.finfo(held_in).eps) * size
-    is_short = xp.where(span > 0, span < 256 * step, (size >= 2**20) & (len(points) > 1))
+    least = xp.where(size < 2**24, 256, 1e5)  # From there on, even whole numbers have been rounded.
+    is_short = xp.where(span > 0, span < least * step, (size >= 2**20) & (len(points) > 1))
     gaps = xp.abs(xp.diff(points, axis=0))
     close = xp.where(gaps <= 4 * step, gaps, 0)
     # Rows that are a few steps apart do no harm only where they fill most of the float's range.
@@ -42,9 +43,10 @@ def _require_sharp(points: np.ndarray, held_in: np.dtype, name: str) -> None:
         size = float(np.abs(points[:, columns[0]]).max())
         raise ValueError(
             f"{name} is {held_in}, which merges values near {size:.6g} that are under about "
-            f"{float(jnp.finfo(held_in).eps) * size:.3g} apart, as column {columns[0]} has. Pass "
-            "NumPy float64 or integers, or first subtract a round number. With x64 off, JAX rounds "
-            "to float32 whatever goes into jnp.array, or into an argument of jit, grad or vmap."
+            f"{float(jnp.finfo(held_in).eps) * size:.3g} apart: too coarse for column "
+            f"{columns[0]}. Pass NumPy float64 or integers, or first subtract a round number. With "
+            "x64 off, JAX rounds to float32 whatever goes into jnp.array, or into an argument of "
+            "jit, grad or vmap."
         )
 
 
@@ -137,4 +139,11 @@ def cast_outputs(y: AnyArray, dtype: np.dtype, mask: Any) -> AnyArray:
                     f"float32 cannot hold y, which varies by {spread:.3g} around {size:.6g}. "
                     + _RESCALE
                 )
+    if _is_narrow(y) and isinstance(y, np.ndarray) and len(y) > 1:
+        size, span = np.abs(y.astype(float)).max(axis=0), np.ptp(y.astype(float), axis=0)
+        if np.any((size >= 2**24) & (span < 16 * float(jnp.finfo(y.dtype).eps) * size)):
+            raise ValueError(
+                f"y is {y.dtype}, which has rounded away its changes around {size.max():.6g}. "
+                "Pass NumPy float64, or first subtract a round number."
+            )
     return cast(y, dtype)

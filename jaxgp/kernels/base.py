@@ -319,8 +319,8 @@ def flat_points(kernel: Kernel, X: Any) -> Any:
     """Points as `(n, d)`. Only a user's function can make sense of those with more axes."""
     if X.ndim > 2 and not any(hasattr(part, "function") for part in walk(kernel)):
         raise ValueError(
-            f"X must have shape (n,) or (n, d), but has shape {X.shape}. Images need a kernels.Warp. "
-            "For a batch, use jax.vmap, or optimize_hyperparams(..., tasks=True)."
+            f"X must have shape (n,) or (n, d), but has shape {X.shape}. Images need a "
+            "kernels.Warp. For a batch, use jax.vmap, or optimize_hyperparams(..., tasks=True)."
         )
     return X.reshape(len(X), math.prod(X.shape[1:]))
 

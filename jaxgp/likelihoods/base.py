@@ -64,14 +64,16 @@ class Likelihood(Parameterized):
     def moments(self, mean: Array, variance: Array, noise: Array) -> tuple[Array, Array]:
         """The mean and variance of y, where f is N(mean, variance)."""
         raise TypeError(
-            f"{self!r} does not know the mean and variance of y. Subclass Likelihood and define "
-            "`moments`, or use log_predictive_density."
+            f"{type(self).__name__} does not know the mean and variance of y. Subclass Likelihood "
+            "and define `moments`, or use log_predictive_density."
         )
 
     def log_predictive(self, y: Array, mean: Array, variance: Array, noise: Array) -> Array:
         """log ∫ p(y | f) N(f; mean, variance) df, however narrow either is beside the other."""
         if self.latents > 1:
-            raise TypeError(f"{self!r} has several latent functions, so define `log_predictive`.")
+            raise TypeError(
+                f"{type(self).__name__} has several latent functions, so define `log_predictive`."
+            )
         y, mean, variance, noise = (
             a[..., None] for a in jnp.broadcast_arrays(y, mean, variance, noise)
         )

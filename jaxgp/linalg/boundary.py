@@ -1,8 +1,8 @@
 """The boundary of our programs: the caller's JAX settings and meshes stop here.
 
-A context such as `jax.enable_x64` around a function is not enough, since the caller's `grad`, `vmap`
-and `jit` apply their rules after it has returned. So the function is staged as one primitive, each of
-whose rules enters our settings again, and gives another such primitive.
+A context such as `jax.enable_x64` around a function is not enough, since the caller's `grad`,
+`vmap` and `jit` apply their rules after it has returned. So the function is staged as one
+primitive, each of whose rules enters our settings again, and gives another such primitive.
 """
 
 import contextlib
@@ -62,7 +62,7 @@ def tracing(x64: bool) -> Iterator[None]:
 
 
 class _Call(NamedTuple):
-    """The primitive's parameters: its body, its x64 flag, and what to do if it needs too much memory."""
+    """The primitive's parameters: its body, its x64 flag, and advice for a lack of memory."""
 
     jaxpr: core.Jaxpr
     x64: bool

@@ -34,7 +34,7 @@ def _evaluate(gp: GP, X: Array) -> dict[str, Array]:
 
 
 def _models_and_rows(obj: Any) -> tuple[GP, GP, np.ndarray | None]:
-    """The model, the same as it computes, and its observed rows if it has data. Of a batch, the first."""
+    """The model, its frozen form, and any observed rows. Of a batch, the first."""
     if isinstance(obj, GP):
         return obj, obj, None
     posterior = getattr(obj, "posterior", obj)

@@ -19,7 +19,7 @@ from jaxgp.parameters import slots
 from jaxgp.precision import has_x64
 from jaxgp.tracing import Signature, Traced, signature, trace
 from jaxgp.transforms import traced_priors
-from jaxgp.tuning.optimizers import extra_arguments
+from jaxgp.tuning.optimizers import full_update
 from jaxgp.tuning.schedule import Options
 from jaxgp.tuning.starts import initialized
 
@@ -60,8 +60,9 @@ def _keyed(optimizer: optax.GradientTransformation, start: GP) -> Optimizer:
 
     def one_step(params: Any) -> tuple:
         loss = partial(optax.tree.norm, squared=True)
-        extras = extra_arguments(loss(params), params, loss)
-        return transformation.update(params, transformation.init(params), params, **extras)
+        return full_update(
+            transformation, params, transformation.init(params), params, loss(params), loss
+        )
 
     try:
         params = {slot.name: slot.value for slot in slots(start) if not slot.mark.fixed}

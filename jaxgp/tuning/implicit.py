@@ -14,7 +14,7 @@ from jaxgp.tuning.schedule import MOST_DIFFERENTIATED
 
 
 def _solve(H: Array, b: Array) -> Array:
-    """H⁻¹b. A direction in which the model does not change, as a product's variances have, gets 0."""
+    """H⁻¹b, damped for directions that change nothing, as a product's variances have."""
     size = lax.stop_gradient(jnp.abs(jnp.diagonal(H)))
     unit = lax.rsqrt(jnp.where(size > 0, size, 1))
     A = unit[:, None] * H * unit + jnp.finfo(H.dtype).eps ** 0.7 * jnp.eye(len(H), dtype=H.dtype)
@@ -38,8 +38,8 @@ def _optimum_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (objective, _, has_converged), point = primals, optimum(*primals)
     if objective.stage.options.is_stochastic or len(point) > MOST_DIFFERENTIATED:
         raise TypeError(
-            f"A fit with a stochastic objective, or over {MOST_DIFFERENTIATED} tuned values, has no "
-            "derivative. To hold its values constant, give it jax.lax.stop_gradient of the data."
+            f"A fit with a stochastic objective, or over {MOST_DIFFERENTIATED} tuned values, has "
+            "no derivative. To hold its values constant, give it jax.lax.stop_gradient of the data."
         )
     sides = objective.space.at_bounds(point)
     is_free = jnp.concatenate([side.ravel() == 0 for side in jax.tree.leaves(sides)])

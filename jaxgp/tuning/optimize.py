@@ -107,7 +107,7 @@ def _tune(
     options: Options,
     bar: tqdm,
 ) -> _Outcome:
-    """A bare fit that runs into what its solver's settings can represent goes on with finer ones."""
+    """A bare fit that runs into the limits of its solver's settings goes on with finer ones."""
     request = traced_request(gp, code, data, key, objective, options)
     if not is_bare():
         return _run_traced(data.X.dtype, gp, data, key, *request)

@@ -4,6 +4,7 @@ Both minimise, and take one evaluation a step. The parameters that they lead to 
 to try; the answer is `state.best`.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -175,15 +176,16 @@ def quasi_newton(
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
 
-def extra_arguments(value: Array, gradient: Any, loss: Callable) -> dict[str, Any]:
-    """All that optax's optimisers may ask for besides the gradient, under each one's names."""
-    return {
-        "value": value,
-        "grad": gradient,
-        "value_fn": loss,
-        "obj_fn": loss,
-        "grad_fn": lambda params, _: jax.grad(loss)(params),
-    }
+def full_update(
+    optimizer: Any, gradient: Any, state: Any, params: Any, value: Array, loss: Callable
+) -> tuple:
+    """`optimizer.update`, given whichever it takes of all that optax's optimisers may ask for."""
+    extras = {"value": value, "grad": gradient, "value_fn": loss, "obj_fn": loss}
+    extras["grad_fn"] = lambda params, _: jax.grad(loss)(params)
+    taken = inspect.signature(optimizer.update).parameters
+    if all(parameter.kind != parameter.VAR_KEYWORD for parameter in taken.values()):
+        extras = {name: extra for name, extra in extras.items() if name in taken}
+    return optimizer.update(gradient, state, params, **extras)
 
 
 def guarded(
@@ -224,14 +226,17 @@ def guarded(
         )
         best, loss = _select(finite & (noisy | (value < state.loss)), (params, smoothed), state[:2])
         gradient = gradient * _can_move(params, gradient, lower, upper)
-        extras = extra_arguments(
-            value, unravel(gradient), lambda tree: value_fn(jnp.clip(ravel(tree), lower, upper))
+
+        def loss_of(tree: Any) -> Array:
+            return value_fn(jnp.clip(ravel(tree), lower, upper))
+
+        updates, advanced = full_update(
+            inner, unravel(gradient), memory, unravel(params), value, loss_of
         )
-        updates, advanced = inner.update(unravel(gradient), memory, unravel(params), **extras)
         target = jnp.clip(params + caution * ravel(updates), lower, upper)
         sound = finite & jnp.isfinite(target).all()
         flat = finite & (jnp.max(gradient**2) < tolerance) & (value < loss + tolerance)
-        flat = advanced[-1].scale <= 2**-5 if noisy else flat  # type: ignore[index, union-attr]
+        flat = advanced[-1].scale <= 2**-5 if noisy else flat
         status = jnp.select(
             [jnp.isinf(loss), flat, caution < 1e-6], [NON_FINITE, CONVERGED, STALLED], RUNNING
         )

@@ -75,7 +75,7 @@ def _greedy(schur: Array, observed: Array, count: int) -> tuple[Array, Array]:
 
 
 def choose_rows(kernel: Kernel, X: Array, observed: Array, count: int) -> Array:
-    """Positions in X, by pivoted Cholesky: each is, of its pool, the least explained by those before."""
+    """Rows by pivoted Cholesky: each is, of its pool, the least explained by those before."""
     if count >= len(X):
         return jnp.arange(len(X))
     (kernel, X), size = lax.stop_gradient((kernel, X)), _KEPT + _POOL
