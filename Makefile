@@ -5,10 +5,13 @@ VENV ?= .venv
 PIN ?=
 PYTEST ?= -n 2 --dist loadfile
 
+# The JAX whose compiler `make accelerators` has its bounds for.
+CUDA_JAX = 0.10.2
+
 # The numerical core: the algebra, and the precision that it runs in.
 CORE = conditioning evidence kernels networks posterior precision solvers block_cholesky
 
-.PHONY: demo test test-core test-transformations lint package
+.PHONY: demo test test-core test-transformations accelerators lint package
 
 demo: $(VENV)/installed-demo
 	$(VENV)/bin/python examples/mauna_loa.py
@@ -22,6 +25,10 @@ test-core: $(VENV)/installed-test
 # Every operation, solver and likelihood under every transformation. It takes many hours.
 test-transformations: $(VENV)/installed-test
 	TRANSFORMATION_CASES=all $(VENV)/bin/python -m pytest -q -n auto tests/test_transformations.py
+
+# Compiles for an H100, with no device. The CUDA plugin gets an environment of its own.
+accelerators: $(VENV)-cuda/installed-accelerators
+	JAX_PLATFORMS=cpu $(VENV)-cuda/bin/python benchmarks/accelerators.py
 
 lint: $(VENV)/installed-lint
 	$(VENV)/bin/ruff check .
@@ -44,4 +51,12 @@ package: $(VENV)/installed-package
 $(VENV)/installed-%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet --editable ".[$*]" $(PIN)
+	touch $@
+
+# XLA's CUDA compiler, without the libraries that only a device would need.
+$(VENV)-cuda/installed-accelerators: pyproject.toml
+	$(PYTHON) -m venv $(VENV)-cuda
+	$(VENV)-cuda/bin/python -m pip install --quiet --editable . jax==$(CUDA_JAX)
+	$(VENV)-cuda/bin/python -m pip install --quiet --no-deps "nvidia-cuda-nvcc-cu12==12.9.*" \
+		jax-cuda12-pjrt==$(CUDA_JAX) jax-cuda12-plugin==$(CUDA_JAX)
 	touch $@

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 UCI = ("yacht", "energy", "concrete", "airfoil", "kin40k", "pol", "elevators")
+SOLVERS = ("StateSpace", "WeightSpace", "Inducing", "Iterative")
 
 
 def measure(
@@ -39,6 +40,21 @@ def synthetic(n: int, d: int, dtype: Any = np.float64, seed: int = 0) -> tuple:
     X = rng.normal(size=(n, d))
     y = np.sin(X.sum(axis=1) / np.sqrt(d)) + 0.3 * rng.normal(size=n)
     return X.astype(dtype), y.astype(dtype), (np.sqrt(d) * np.linspace(0.7, 1.3, d)).astype(dtype)
+
+
+def with_solver(name: str, n: int, dtype: Any = np.float64) -> tuple:
+    """A typical model for one of `SOLVERS`, and its X and y."""
+    import jaxgp
+    from jaxgp import kernels, solvers
+
+    X, y, lengthscale = synthetic(n, 1 if name == "StateSpace" else 8, dtype)
+    kernel: Any = kernels.Matern52(lengthscale, 1.0)
+    if name == "StateSpace":
+        X = np.arange(n, dtype=dtype) / 16
+    elif name == "WeightSpace":
+        kernel = kernels.RandomFeatures(kernel, 256, dtype=np.float32)  # The same in either dtype.
+    solver = solvers.Inducing(X[:512]) if name == "Inducing" else getattr(solvers, name)()
+    return jaxgp.GP(kernel, 0.1, solver=solver, dtype=dtype), X, y
 
 
 def uci(folder: Path, name: str, fold: int = 0, rows: int | None = None) -> tuple:

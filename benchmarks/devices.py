@@ -7,14 +7,14 @@ python benchmarks/devices.py --merge mine.json theirs.json --plot both.png
 import argparse
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import measure, print_row, processor, synthetic
+from common import SOLVERS, measure, print_row, processor, synthetic, with_solver
 
 import jaxgp
 
@@ -25,6 +25,7 @@ FLOPS = {
     "conditioning": lambda n: n**3 / 3,
     "prediction": lambda n: n**2 * TEST_POINTS,
 }
+FIT = "whole fit"
 COLUMNS = {
     "device": "device",
     "dtype": "dtype",
@@ -60,6 +61,24 @@ def operations(n: int, dtype: str, device: Any) -> Iterator[tuple]:
     yield next(names), jax.value_and_grad(jaxgp.log_marginal_likelihood), (gp, X, y), lambda r: r
     yield next(names), jaxgp.posterior, (gp, X, y), lambda r: r.solution.state.weights
     yield next(names), jaxgp.Posterior.predict, (jaxgp.posterior(gp, X, y), X_new), lambda r: r
+    untuned = jaxgp.GP(jaxgp.kernels.Matern52(), dtype=dtype)
+    yield FIT, jaxgp.optimize_hyperparams, (untuned, X, y), lambda fit: fit.log_marginal_likelihood
+    for name in SOLVERS:
+        arguments = jax.device_put(with_solver(name, n, dtype), device)
+        yield name, jax.value_and_grad(jaxgp.log_marginal_likelihood), arguments, lambda r: r[0]
+
+
+def timed(function: Callable, args: tuple, *, is_bare: bool) -> tuple:
+    """The seconds to compile and to run, the peak in MB, and the result. A fit is called bare."""
+    if is_bare:
+        first, warm, result = measure(lambda: jax.block_until_ready(function(*args)), 0.3)
+        return first - warm, warm, None, result
+    began = time.perf_counter()
+    program: Any = jax.jit(function).lower(*args).compile()
+    compiling, use = time.perf_counter() - began, program.memory_analysis()
+    _, warm, result = measure(lambda: jax.block_until_ready(program(*args)), 0.3)
+    peak = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
+    return compiling, warm, peak / 1e6, result
 
 
 def relative_error(result: list, exact: list) -> float:
@@ -77,19 +96,11 @@ def run(sizes: list[int], largest_on_cpu: int) -> Iterator[dict]:
             rate = matmul_rate(device, dtype)
             for n in (n for n in sizes if n <= largest_on_cpu or not is_cpu):
                 for name, function, args, compared in operations(n, dtype, device):
-                    began = time.perf_counter()
-                    program = jax.jit(function).lower(*args).compile()
-                    compiling = time.perf_counter() - began
-                    _, warm, result = measure(
-                        lambda program=program, args=args: jax.block_until_ready(program(*args)),
-                        0.3,
-                    )
+                    compiling, warm, peak, result = timed(function, args, is_bare=name == FIT)
                     result = [np.asarray(leaf, float) for leaf in jax.tree.leaves(compared(result))]
                     reference = exact.get((name, n))
                     if dtype == "float64":
                         exact.setdefault((name, n), result)
-                    use = program.memory_analysis()
-                    held = use.argument_size_in_bytes + use.output_size_in_bytes
                     yield {
                         "device": processor() if is_cpu else device.device_kind,
                         "jax": jax.__version__,
@@ -98,8 +109,8 @@ def run(sizes: list[int], largest_on_cpu: int) -> Iterator[dict]:
                         "n": n,
                         "compile_s": compiling,
                         "warm_ms": 1e3 * warm,
-                        "peak_mb": (held + use.temp_size_in_bytes) / 1e6,
-                        "matmul_share": FLOPS[name](n) / warm / rate,
+                        "peak_mb": peak,
+                        "matmul_share": FLOPS[name](n) / warm / rate if name in FLOPS else None,
                         "error": reference and relative_error(result, reference),
                     }
 
@@ -108,9 +119,10 @@ def plot(rows: list[dict], path: Path) -> None:
     """Warm time against n: a panel for each operation, and a colour for each device."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(12, 4), layout="constrained")
+    figure = Figure(figsize=(14, 7), layout="constrained")
     machines = list(dict.fromkeys((row["device"], row["jax"]) for row in rows))
-    for axes, operation in zip(figure.subplots(1, 3, sharey=True), FLOPS, strict=True):
+    panels = figure.subplots(2, 4, sharey="row").flat
+    for axes, operation in zip(panels, [*FLOPS, FIT, *SOLVERS], strict=True):
         for colour, (device, version) in enumerate(machines):
             for dtype, style in (("float64", "o-"), ("float32", "s--")):
                 key = {"device": device, "jax": version, "dtype": dtype, "operation": operation}
@@ -118,9 +130,11 @@ def plot(rows: list[dict], path: Path) -> None:
                 if points:
                     label = f"{device}, JAX {version}, {dtype}".replace("$", r"\$")
                     axes.loglog(*zip(*points, strict=True), style, color=f"C{colour}", label=label)
-        axes.set(title=operation, xlabel="n")
+        title = f"{operation}: likelihood and gradient" if operation in SOLVERS else operation
+        axes.set(title=title, xlabel="n")
         axes.grid(alpha=0.3)
-    figure.axes[0].set_ylabel("warm time (ms)")
+    for axes in figure.axes[::4]:
+        axes.set_ylabel("warm time (ms)")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     figure.savefig(path, dpi=100)
 
@@ -143,7 +157,7 @@ def main() -> None:
     for row in merged if options.merge else run(options.sizes, options.largest_on_cpu):
         rows.append(row)
         print_row([row[key] for key in COLUMNS])
-    options.json.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+        options.json.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
     plot(rows, options.plot)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
 
@@ -57,7 +58,7 @@ class Function(Parameterized):
         function = networks.as_pytree(function, trees)
         paths, structure = jax.tree.flatten_with_path(function)
         leaves = {networks.dotted(path): leaf for path, leaf in paths}
-        self.weights = {name: leaf for name, leaf in leaves.items() if eqx.is_array(leaf)}
+        self.weights = OrderedDict(item for item in leaves.items() if eqx.is_array(item[1]))
         others = tuple(None if name in self.weights else leaf for name, leaf in leaves.items())
         self.skeleton, self.body = (tuple(leaves), others, structure), None
         self.state, self.parameters, marks = networks.state_paths(function), {}, []

@@ -3,6 +3,7 @@
 Neither depends on JAX's x64 flag being on, and no call leaves a JAX setting changed.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import find_top_trace
 
-from jaxgp.linalg import boundary
+from jaxgp.linalg import boundary, platforms
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -43,6 +44,11 @@ def usual_dtype() -> np.dtype:
 def is_bare() -> bool:
     """Whether the running call is outside every JAX transformation."""
     return find_top_trace(()) is _NO_TRANSFORMATION
+
+
+def targets() -> contextlib.AbstractContextManager:
+    """A context in which a bare call traces for this machine's platforms alone."""
+    return platforms.only_local() if is_bare() else contextlib.nullcontext()
 
 
 def has_x64(dtype: np.dtype) -> bool:
@@ -151,7 +157,8 @@ class Program:
     def _forget(self) -> None:
         def run(static: tuple, *arrays: Any) -> Any:
             self._compilations += 1
-            return boundary.staged(self._body, static, self._advise, *arrays)(*arrays)
+            with platforms.only_local():
+                return boundary.staged(self._body, static, self._advise, *arrays)(*arrays)
 
         run.__name__ = run.__qualname__ = self._body.__name__
         self._compiled, self._compilations = jax.jit(run, static_argnums=0), 0
@@ -177,7 +184,7 @@ class Program:
 
     def _staged(self, dtype: np.dtype, args: tuple) -> Any:
         settings, arrays = self._sorted(args)
-        with jax.enable_x64(has_x64(dtype)):
+        with jax.enable_x64(has_x64(dtype)), targets():
             return boundary.staged(self._body, (dtype, False, settings), self._advise, *arrays)
 
     def shapes(self, dtype: np.dtype, *args: Any) -> Any:

@@ -19,7 +19,7 @@ from jax.extend import core, linear_util
 
 from jaxgp.linalg import boundary
 from jaxgp.modules import Module
-from jaxgp.precision import has_x64, is_float
+from jaxgp.precision import has_x64, is_float, targets
 
 
 class Signature:
@@ -164,7 +164,7 @@ def _type(dtype: np.dtype, leaf: Any) -> jax.ShapeDtypeStruct:
 def trace(function: Callable, name: str, dtype: np.dtype, *args: Any) -> Traced:
     """What a function now computes, from pytrees with these shapes and with floats of `dtype`."""
     # Products in users' code get the precision that ours have.
-    with boundary.tracing(has_x64(dtype)), jax.default_matmul_precision("highest"):
+    with targets(), boundary.tracing(has_x64(dtype)), jax.default_matmul_precision("highest"):
         args = jax.tree.map(functools.partial(_type, dtype), args)
         # A new function each time, or JAX would remember the last one's values.
         closed, results = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)

@@ -97,7 +97,8 @@ def test_float32_programs_are_exact_and_stay_on_the_device(name, operation, dtyp
         products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
         assert products or name == "StateSpace"
         assert [line for line in products if "HIGHEST, HIGHEST" not in line] == []
-        assert "f64" not in text
+        assert "f64" not in text  # complex128 is complex<f64>.
+        assert not re.search(r"bitcast_convert.*i64", text)
         assert "callback" not in text
 
 

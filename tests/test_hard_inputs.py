@@ -253,7 +253,7 @@ LONG = np.r_[1.7e9 + 0.01 * np.arange(30), 1e9 + 0.01 * np.arange(30)]
         ({"gp": k.RBF()}, "gp must be a jaxgp.GP"),
         ({"gp": jaxgp.GP(k.RBF([1, 2, 3]))}, "lengthscale has shape .3,.*2 columns"),
         ({"gp": jaxgp.GP(k.RBF(), [1, 2, 3])}, "noise_variance.*y_var"),
-        ({"X": np.arange(10**6), "y": np.zeros(10**6)}, r"Dense needs [\d,]+ GB.*StateSpace"),
+        ({"X": np.arange(10**6), "y": np.zeros(10**6)}, r"needs about [\d,.]+ GB.*StateSpace"),
     ],
 )
 def test_refusals_name_the_cause(call, changes, message, dtype):

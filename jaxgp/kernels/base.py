@@ -21,10 +21,16 @@ from jaxgp.kernels import shares
 from jaxgp.kernels.elementary import cosine
 from jaxgp.kernels.expansions import multiplied
 from jaxgp.kernels.state_space import StateSpaceModel
+from jaxgp.linalg.platforms import steered
 from jaxgp.linalg.primitives import spread
 from jaxgp.modules import evolve
 from jaxgp.parameters import Parameterized, Point, hyperparameter, prefixed
 from jaxgp.precision import Program, default_dtype
+
+
+def _unfused(values: Array) -> Array:
+    """Keeps values from being fused into a sum, where one column is 20x slower on JAX 0.10."""
+    return jnp.where(jnp.isnan(values), jnp.nan, values)
 
 
 class Kernel(Parameterized):
@@ -46,8 +52,7 @@ class Kernel(Parameterized):
     def cross(self, X: Float[Array, "n d"], Z: Float[Array, "m d"]) -> Float[Array, "n m"]:
         """The covariance between two sets of observations, none of which is in both."""
         values = jax.vmap(lambda x: jax.vmap(lambda z: self.pair(x, z))(Z))(X).astype(X.dtype)
-        # This keeps them from being fused into a sum, where one column is 20x slower on JAX 0.10.
-        return jnp.where(jnp.isnan(values), jnp.nan, values)
+        return steered(_unfused, values)
 
     def diagonal(self, X: Float[Array, "n d"]) -> Float[Array, " n"]:
         """The variance at each point."""

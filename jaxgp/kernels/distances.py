@@ -1,10 +1,13 @@
 """Squared distances between two sets of points: accurate for close pairs, and quick to derive."""
 
+from functools import partial
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxgp.linalg.platforms import per_platform
 from jaxgp.linalg.primitives import all_in_batch, inner, lengths, spread
 
 
@@ -34,10 +37,13 @@ def _expanded(X: Array, Z: Array, rate: Array) -> Array:
 @eqx.filter_custom_jvp
 def _distances(X: Array, Z: Array, rate: Array) -> Array:
     def direct() -> Array:
-        # Unrolled whole, the sum would be fused into the kernel's profile and not be vectorised.
-        return _direct(X, Z, rate, unroll=min(X.shape[1] // 2, 8))
+        d = X.shape[1]
+        return per_platform(
+            partial(_direct, X, Z, rate),
+            lambda plan: d if d <= plan.fused_columns else min(d // 2, 8),
+        )
 
-    if X.shape[1] < 32 or len(X) < 16:
+    if X.shape[1] <= 32 or len(X) < 16:
         return direct()
     # In many columns points are seldom close, and a product is far quicker. It is used only if
     # no distance cancels to under a sixteenth of its terms, which costs four bits at most.
@@ -55,15 +61,21 @@ def _distances(X: Array, Z: Array, rate: Array) -> Array:
 @_distances.def_jvp
 def _distances_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     X, Z, rate = primals
-    reach = jnp.max(jnp.sum(((Z - Z[0]) * rate) ** 2, axis=1))
-    # The product cancels if Z spans many lengthscales; then half the digits would be lost.
-    compact = all_in_batch(reach < jnp.finfo(X.dtype).eps ** -0.5)
-    change = lax.cond(
-        compact,
-        lambda: eqx.filter_jvp(_expanded, primals, tangents)[1],
-        lambda: eqx.filter_jvp(_direct, primals, tangents)[1],
+
+    def change(is_fused: bool) -> Array:
+        if is_fused:
+            return eqx.filter_jvp(partial(_direct, unroll=X.shape[1]), primals, tangents)[1]
+        reach = jnp.max(jnp.sum(((Z - Z[0]) * rate) ** 2, axis=1))
+        # The product cancels if Z spans many lengthscales; then half the digits would be lost.
+        return lax.cond(
+            all_in_batch(reach < jnp.finfo(X.dtype).eps ** -0.5),
+            lambda: eqx.filter_jvp(_expanded, primals, tangents)[1],
+            lambda: eqx.filter_jvp(_direct, primals, tangents)[1],
+        )
+
+    return _distances(X, Z, rate), per_platform(
+        change, lambda plan: X.shape[1] <= plan.fused_columns
     )
-    return _distances(X, Z, rate), change
 
 
 def squared_distances(X: Array, Z: Array, lengthscale: Array) -> Array:

@@ -1,11 +1,15 @@
 """The one place where block sizes and algorithms are chosen for a platform."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from jax import lax
+import jax
+from jax import Array, lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
 
 T = TypeVar("T")
 
@@ -25,6 +29,14 @@ class Plan(NamedTuple):
         entries: How many kernel values are computed at a time when rows are streamed.
         filtered: How many matrix entries are filtered side by side, over all chunks of a series.
         chunks_per_root: The most chunks that a series of length n is cut into, over √n.
+        pivoted: The most states for which chunks are always joined a pivot at a time.
+        align: What the side of a streamed tile is a multiple of.
+        fused_columns: The most columns whose squared differences are summed in straight-line code,
+            which then fuses with the kernel, and with its derivative.
+        long_sum: From this many terms, a sum beats a product with a vector.
+        is_steered: Whether XLA needs steering to vectorised code: by barriers, by polynomials in
+            place of its own functions, and by products in place of a broadcast's sums.
+        is_coarse: Whether its triangular solves and eigenvectors fall short of working precision.
     """
 
     whole: int
@@ -37,6 +49,12 @@ class Plan(NamedTuple):
     entries: int
     filtered: int
     chunks_per_root: int
+    pivoted: int
+    align: int
+    fused_columns: int
+    long_sum: int
+    is_steered: bool
+    is_coarse: bool = False
 
 
 _GPU = Plan(
@@ -48,13 +66,26 @@ _GPU = Plan(
     batch=512,
     solve=2**31,
     entries=2**26,
-    filtered=2**20,
+    filtered=2**26,
     chunks_per_root=32,
+    pivoted=8,
+    align=256,
+    fused_columns=32,
+    long_sum=100_000,  # As on a CPU, which saves tracing both: XLA makes one sum of either here.
+    is_steered=False,
 )
 PLANS = {
     "default": _GPU,
     # The TPU compiler unrolls factorisations and solves, so their size must be bounded.
-    "tpu": _GPU._replace(tile=(1024, 1024, 1024), unroll=0, solve=2048, entries=2**24),
+    "tpu": _GPU._replace(
+        tile=(1024, 1024, 1024),
+        unroll=0,
+        solve=2048,
+        entries=2**24,
+        filtered=2**20,
+        pivoted=2**31,
+        is_coarse=True,
+    ),
     "cpu": Plan(
         whole=192,
         tile=(128, 256, 512),
@@ -66,11 +97,32 @@ PLANS = {
         entries=2**17,
         filtered=12_000,
         chunks_per_root=2,
+        pivoted=2**31,
+        align=8,
+        fused_columns=0,  # Fused into the kernel's profile, the sum would not be vectorised.
+        long_sum=100_000,  # A sum wakes threads, which takes some 50 µs, but then runs faster.
+        is_steered=True,
     ),
 }
 
-# From this many terms a sum beats a product with a vector. Only a CPU tells them apart.
-LONG_SUM = 100_000
+# The names of the plans that the program being traced may need, or None for all.
+_targets = jax.make_user_context(None)
+
+
+def only(*names: str) -> contextlib.AbstractContextManager:
+    """A context in which programs are traced for these plans alone."""
+    return _targets(names)
+
+
+def only_local() -> contextlib.AbstractContextManager:
+    """`only` this machine's plans: for a bare call, which cannot be exported for another."""
+    platform = jax.devices()[0].platform
+    return only("cpu", platform if platform in PLANS else "default")
+
+
+def is_targeted() -> bool:
+    """Whether `only` is in force."""
+    return _targets.value is not None
 
 
 def block_rows(n: int) -> int:
@@ -83,18 +135,40 @@ def per_platform(function: Callable[[Any], T], choose: Callable[[Plan], Any]) ->
 
     Where every platform makes the same choice, the function is traced only once.
     """
-    choices = {platform: choose(plan) for platform, plan in PLANS.items()}
-    default = choices["default"]
+    choices = {name: choose(PLANS[name]) for name in _targets.value or PLANS}
+    default = choices.get("default", [*choices.values()][-1])
     others = {name: partial(function, c) for name, c in choices.items() if c != default}
     if not others:
         return function(default)
     return lax.platform_dependent(default=partial(function, default), **others)
 
 
-def even_split(n: int, most: int) -> int:
+_steer = core.Primitive("steer")
+
+
+def steered(trick: Callable[[Array], Array], array: Array) -> Array:
+    """The array, through a `trick` that leaves its value alone, on platforms that need steering."""
+    return _steer.bind(array, trick=trick)
+
+
+def _lower_steer(context: Any, array: Any, *, trick: Callable) -> Any:
+    platform = (context.platforms or context.module_context.platforms)[0]
+    if not PLANS.get(platform, PLANS["default"]).is_steered:
+        return [array]
+    return mlir.lower_fun(trick, multiple_results=False)(context, array)
+
+
+_steer.def_impl(lambda array, trick: array)
+_steer.def_abstract_eval(lambda kind, trick: kind)
+ad.deflinear2(_steer, lambda cotangent, _, trick: [steered(trick, cotangent)])
+batching.defvectorized(_steer)
+mlir.register_lowering(_steer, _lower_steer)
+
+
+def even_split(n: int, most: int, align: int = 8) -> int:
     """The length of the fewest equal pieces, of about `most` or less, that cover `n`."""
     pieces = math.ceil(n / max(most, 1))
-    return n if pieces <= 1 else 8 * math.ceil(n / pieces / 8)
+    return n if pieces <= 1 else align * math.ceil(n / pieces / align)
 
 
 class Tiling(NamedTuple):

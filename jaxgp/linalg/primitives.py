@@ -10,7 +10,7 @@ import jax.scipy.linalg as jsl
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxgp.linalg.platforms import LONG_SUM, even_split, per_platform
+from jaxgp.linalg.platforms import even_split, per_platform
 
 # Accelerators round the operands of a float32 product unless told otherwise.
 matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
@@ -19,19 +19,34 @@ einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 def inner(A: Array, B: Array) -> Array:
     """A Bᵀ, with no transposed copy."""
-    if 1 in (len(A), len(B)) and max(A.size, B.size) > LONG_SUM:
-        return jnp.sum(A * B, axis=1).reshape(len(A), len(B))
-    return lax.dot_general(A, B, (((1,), (1,)), ((), ())), precision=lax.Precision.HIGHEST)
+
+    def run(as_sum: bool) -> Array:
+        if as_sum:
+            return jnp.sum(A * B, axis=1).reshape(len(A), len(B))
+        return lax.dot_general(A, B, (((1,), (1,)), ((), ())), precision=lax.Precision.HIGHEST)
+
+    return per_platform(
+        run, lambda plan: 1 in (len(A), len(B)) and max(A.size, B.size) > plan.long_sum
+    )
 
 
 def row_sums(A: Array) -> Array:
     """The sum of each row."""
-    return A.sum(axis=1) if A.size > LONG_SUM else matmul(A, jnp.ones(A.shape[1], A.dtype))
+    return per_platform(
+        lambda as_sum: A.sum(axis=1) if as_sum else matmul(A, jnp.ones(A.shape[1], A.dtype)),
+        lambda plan: A.size > plan.long_sum,
+    )
 
 
 def spread(value: Array, rows: int, columns: int) -> Array:
-    """One number as a matrix. Its gradient is a product, where a broadcast's is a slow sum."""
-    return matmul(jnp.full((rows, 1), value), jnp.ones((1, columns), value.dtype))
+    """One number as a matrix. On a CPU its gradient is a product, and not a slow sum."""
+
+    def run(as_product: bool) -> Array:
+        if not as_product:
+            return jnp.full((rows, columns), value)
+        return matmul(jnp.full((rows, 1), value), jnp.ones((1, columns), value.dtype))
+
+    return per_platform(run, lambda plan: plan.is_steered)
 
 
 def lengths(A: Array, axes: int) -> Array:

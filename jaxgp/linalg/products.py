@@ -34,12 +34,12 @@ def product(matrix: Symmetric, B: Array, mesh: Mesh | None) -> Array:
 
             return lax.scan(add_tile, total, jnp.arange(count // 2 + 1, dtype=jnp.int32))[0]
 
-        # BlockCholesky past the end even out the devices' shares, and are all 0.
+        # Strips past the end even out the devices' shares, and are all 0.
         strips = jnp.arange(count + -count % shares, dtype=jnp.int32)
         total = accumulate(add_strip, pieces, strips, (matrix, pieces), mesh)
         return total.swapaxes(0, 1).reshape(len(B), -1)[:, :n]
 
     def side(plan: Plan) -> int:
-        return even_split(-(-n // shares), math.isqrt(plan.entries))
+        return even_split(-(-n // shares), math.isqrt(plan.entries), plan.align)
 
     return per_platform(run, side) + B * matrix.pivots(jnp.zeros((), B.dtype))

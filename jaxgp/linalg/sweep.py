@@ -3,7 +3,7 @@
 Sweeping pivot tile k, with A_kk = L Lᵀ, C_i = A_ik L⁻ᵀ and C_k = -L⁻ᵀ, clears row and column k and
 then subtracts C_i C_jᵀ from every tile. Doing so for each k turns A into -A⁻¹ in n³ flops, nearly
 all in matrix products, with one loop body whatever n is. Updating only the tiles past k is the
-Cholesky factorisation, in n³/3. Nothing here is differentiated; `gaussian` has the rules.
+Cholesky factorisation, in n³/3. Nothing here is differentiated; its callers have the rules.
 """
 
 import functools

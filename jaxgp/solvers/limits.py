@@ -5,6 +5,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from jaxgp.linalg.platforms import per_platform
 from jaxgp.solvers.problem import Problem
 
 # At this `Symmetric.limit`, the worst mean is off by about its exact standard deviation.
@@ -18,7 +19,9 @@ def float32_limit(problem: Problem, below: float = 0.0) -> Array | None:
     """
     if problem.X.dtype != np.float32:
         return None
-    return jnp.where(problem.is_noise_free(below), np.float32(np.inf), np.float32(MOST_ROUNDING))
+    # A solve that inverts its diagonal blocks errs more, and so is allowed less.
+    most = per_platform(jnp.float32, lambda plan: MOST_ROUNDING / (2 if plan.is_coarse else 1))
+    return jnp.where(problem.is_noise_free(below), np.float32(np.inf), most)
 
 
 def require_mesh(mesh: Mesh | None) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import optax
 from jax import Array, lax
 from tqdm import tqdm
 
+from jaxgp.linalg import platforms
 from jaxgp.model import smaller
 from jaxgp.precision import is_bare, program
 from jaxgp.tuning.floor import least_real_gain
@@ -73,8 +75,8 @@ def _step(objective: Objective, state: OptimizerState) -> OptimizerState:
     return OptimizerState(point, progress, state.steps + 1, history)
 
 
-def _next_start(stage: Stage, states: OptimizerState) -> tuple[Array, Array]:
-    """Whether any start has a step coming, and which. Earlier rounds go first."""
+def _due(stage: Stage, states: OptimizerState) -> Array:
+    """Which starts have a step coming, in the earliest round in which any has."""
     index, max_steps = np.arange(len(states.point)), stage.options.max_steps
     is_restart = index >= len(index) - stage.options.restarts
     loss = jnp.where(is_restart, jnp.inf, states.progress.loss)
@@ -83,28 +85,44 @@ def _next_start(stage: Stage, states: OptimizerState) -> tuple[Array, Array]:
     protected = is_restart | (index == 0) & stage.has_favourite
     due = (protected | (rank < kept)) & (states.steps < np.minimum(allowed, max_steps))
     due &= states.progress.status == RUNNING
-    return due.any(), jnp.argmax(due.ravel()) % len(index)
+    return due[jnp.argmax(due.any(axis=1))]
+
+
+def _in_turn(objective: Objective, states: OptimizerState, due: Array) -> OptimizerState:
+    """Steps the first start that is due."""
+    chosen = jnp.argmax(due)
+    state = _step(objective, jax.tree.map(lambda leaf: leaf[chosen], states))
+    return jax.tree.map(
+        partial(lax.dynamic_update_index_in_dim, index=chosen, axis=0), states, state
+    )
+
+
+def _side_by_side(objective: Objective, states: OptimizerState, due: Array) -> OptimizerState:
+    """Steps them all, since one small problem leaves an accelerator idle."""
+    stepped = jax.vmap(partial(_step, objective))(states)
+    return jax.tree.map(jax.vmap(jnp.where), jax.tree.map(lambda _: due, states), stepped, states)
 
 
 @program(advise=lambda objective, *_: smaller(objective.space.template))
 def advance(
     objective: Objective, states: OptimizerState, budget: Any
 ) -> tuple[OptimizerState, Array]:
-    """Runs for at most `budget` evaluations, and says whether any are left to do."""
+    """Takes at most `budget` steps, and says whether any are left to take."""
 
-    def body(carry: tuple) -> tuple:
-        states, spent, _, chosen = carry
-        state = _step(objective, jax.tree.map(lambda leaf: leaf[chosen], states))
-        states = jax.tree.map(
-            lambda batch, leaf: lax.dynamic_update_index_in_dim(batch, leaf, chosen, 0),
-            states,
-            state,
-        )
-        return states, spent + 1, *_next_start(objective.stage, states)
+    def run(is_side_by_side: bool) -> tuple[OptimizerState, Array]:
+        def body(carry: tuple) -> tuple:
+            states = (_side_by_side if is_side_by_side else _in_turn)(objective, *carry[:2])
+            return states, _due(objective.stage, states), carry[2] + 1
 
-    start = (states, jnp.int32(0), *_next_start(objective.stage, states))
-    states, _, is_open, _ = lax.while_loop(lambda c: c[2] & (c[1] < budget), body, start)
-    return states, is_open
+        start = (states, _due(objective.stage, states), jnp.int32(0))
+        last, due, _ = lax.while_loop(lambda c: c[1].any() & (c[2] < budget), body, start)
+        return last, due.any()
+
+    # A traced fit is usually one of a batch, which fills the device already.
+    rows, is_alone = math.prod(objective.data.y.shape), platforms.is_targeted()
+    return platforms.per_platform(
+        run, lambda plan: is_alone and len(states.point) > 1 and rows <= plan.batch
+    )
 
 
 def minimize(

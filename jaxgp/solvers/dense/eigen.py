@@ -13,10 +13,31 @@ from jax import Array, lax
 
 from jaxgp.linalg.gaussian import normalise, with_gradient
 from jaxgp.linalg.matrices import Explicit
+from jaxgp.linalg.platforms import per_platform
 from jaxgp.linalg.primitives import batch_safely, einsum, inner, matmul
 from jaxgp.solvers.dense import density
 
-_eigh = batch_safely(lambda A: tuple(jnp.linalg.eigh(A)))
+
+def _eigh(A: Array) -> tuple[Array, Array]:
+    """The eigenvalues in rising order, and the eigenvectors."""
+    values, U = batch_safely(lambda A: tuple(jnp.linalg.eigh(A)))(A)
+
+    def refined() -> tuple[Array, Array]:
+        """Jacobi's method stops at a share of the greatest eigenvalue, so the least are found again."""
+        V = matmul(U, 1.5 * jnp.eye(len(A), dtype=A.dtype) - 0.5 * matmul(U.T, U))
+        is_small = values < 1e-2 * values[-1]
+        rotated = matmul(V.T, matmul(A, V))
+        # Each of the others is set apart, with an eigenvalue of the same order as those.
+        block = jnp.where(
+            is_small & is_small[:, None], rotated, jnp.diag(1e-2 * values[-1] + 1e-2 * values)
+        )
+        V = matmul(V, batch_safely(lambda A: jnp.linalg.eigh(A)[1])(block))
+        V = matmul(V, 1.5 * jnp.eye(len(A), dtype=A.dtype) - 0.5 * matmul(V.T, V))
+        return jnp.sum(V * matmul(A, V), axis=0), V
+
+    return per_platform(
+        lambda refine: refined() if refine else (values, U), lambda plan: plan.is_coarse
+    )
 
 
 class Factors(NamedTuple):

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxgp.kernels import Kernel
@@ -28,19 +29,18 @@ class InducingBasis(Basis):
         return values if self.mask is None else jnp.where(self.mask[:, None], values, 0)
 
     def spread_out(self) -> "InducingBasis":
-        """The same points, ordered so that each is the farthest from those before.
+        """The same points, ordered so that any first few are far apart.
 
         U's pivots then fall steadily. A small one early on would cost a gradient all its digits.
+        Sorting by the distance to the nearest earlier point does that, from any first order.
         """
         K = lax.stop_gradient(self.kernel.cross(self.points, self.points))
-        variances = jnp.diagonal(K)
-
-        def take(nearest: Array, _: None) -> tuple[Array, Array]:
-            pick = jnp.argmax(nearest)
-            distances = variances[pick] + variances - 2 * K[pick]
-            return jnp.minimum(nearest, distances).at[pick].set(-jnp.inf), pick
-
-        order = lax.scan(take, jnp.full_like(K[0], jnp.inf), length=len(K))[1]
+        distances = jnp.diagonal(K) + jnp.diagonal(K)[:, None] - 2 * K
+        rank = np.random.default_rng(0).permutation(len(K))
+        nearest = jnp.min(
+            distances, axis=1, where=jnp.asarray(rank) < rank[:, None], initial=jnp.inf
+        )
+        order = jnp.argsort(-nearest)
         return InducingBasis(
             self.kernel, *jax.tree.map(lambda a: a[order], (self.points, self.mask))
         )

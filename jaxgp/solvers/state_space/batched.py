@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxgp.linalg.platforms import steered
 from jaxgp.linalg.primitives import einsum
 
 
@@ -35,11 +36,13 @@ def stored(A: Array) -> Array:
     """A, computed once. XLA would otherwise compute a product again inside each of its uses."""
     if A.size == A.shape[-1]:  # One number a matrix is cheaper to compute again.
         return A
+    return steered(_stored, A)
+
+
+def _stored(A: Array) -> Array:
     # Some versions of XLA fuse across a barrier, but none duplicates a quotient. For a small array
     # the division would cost more than it saves.
-    if A.size > 1024:
-        A = A / (1 + 0 * lax.stop_gradient(A))
-    return lax.optimization_barrier(A)
+    return lax.optimization_barrier(A / (1 + 0 * A) if A.size > 1024 else A)
 
 
 def diagonal(A: Array) -> Array:

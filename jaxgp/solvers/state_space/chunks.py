@@ -8,6 +8,7 @@ transition is [[1, hD], [0, I + D]], and an observation reads f alone.
 import abc
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -16,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgp.kernels.state_space import StateSpaceModel
-from jaxgp.linalg.platforms import Plan, per_platform
+from jaxgp.linalg.platforms import Plan, per_platform, steered
 from jaxgp.linalg.streaming import chunks
 from jaxgp.solvers.state_space.batched import (
     change,
@@ -64,7 +65,7 @@ class Track(NamedTuple):
 
         def step(carry: Any, item: tuple) -> Any:
             # On a CPU, XLA does not vectorise arithmetic that it has fused with the step's slice.
-            (D, *rows), extra = lax.optimization_barrier(item)
+            (D, *rows), extra = jax.tree.map(partial(steered, lax.optimization_barrier), item)
             return body(carry, Track(self.h, self.damped, stored(D), *rows), extra)
 
         return lax.scan(step, start, (self[2:], extra), reverse=reverse)

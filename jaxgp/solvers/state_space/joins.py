@@ -5,6 +5,7 @@ and b + Cη, which cancel when the noise is small. Here the later chunk's inform
 into pseudo-observations, and the earlier chunk takes them one at a time, as a filter would.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxgp.linalg.platforms import per_platform
+from jaxgp.linalg.primitives import all_in_batch, matmul
 from jaxgp.solvers.state_space.batched import diagonal, eye, flip, pivot, product
 
 
@@ -55,12 +58,8 @@ def _observed(chunk: Summary, row: Array, value: Array) -> Summary:
     )
 
 
-@jax.jit
-def _informed(chunk: Summary, J: Array, eta: Array) -> Summary:
-    """The chunk after its last state x is given the likelihood exp(ηᵀx - ½ xᵀJx).
-
-    With J = ZᵀZ and η = Zᵀz, that is the likelihood of z = Zx + N(0, I).
-    """
+def _by_pivots(chunk: Summary, J: Array, eta: Array) -> Summary:
+    """Takes one row of Z at a time, which holds however little noise there is."""
     # Dense data says far more of a value than of its derivatives, so each state has its own scale.
     eps = jnp.finfo(J.dtype).eps
     negligible = 4 * eps * diagonal(J) + eps**2
@@ -75,6 +74,47 @@ def _informed(chunk: Summary, J: Array, eta: Array) -> Summary:
     return chunk._replace(
         b=chunk.b + product(chunk.C, eta), eta=chunk.eta + product(flip(chunk.A), eta)
     )
+
+
+def _at_once(chunk: Summary, J: Array, eta: Array, *, raised: float) -> Summary:
+    """Takes all of Z in a few batched products, with J's diagonal `raised` to make it definite."""
+    (A, b, C, J_before, eta_before), J, eta = jax.tree.map(
+        lambda M: jnp.moveaxis(M, -1, 0), (chunk, J, eta)
+    )
+    identity, eps = jnp.eye(J.shape[-1], dtype=J.dtype), jnp.finfo(J.dtype).eps
+    solve = partial(lax.linalg.triangular_solve, left_side=True, lower=True)
+    root = jnp.linalg.cholesky(J + identity * (raised * J + eps**2))
+    L = jnp.linalg.cholesky(identity + matmul(matmul(root.mT, C), root))
+    rows = solve(L, root.mT)
+    cross, reach = matmul(C, rows.mT), matmul(rows, A)
+    surprise = solve(L, solve(root, eta)) - matmul(rows, b)
+    kept, gain = identity - matmul(cross, rows), solve(L, cross.mT, transpose_a=True)
+    found = Summary(
+        A - matmul(cross, reach),
+        b + matmul(cross, surprise),
+        matmul(matmul(kept, C), kept.mT) + matmul(gain.mT, gain),  # Joseph's form
+        J_before + matmul(reach.mT, reach),
+        eta_before + matmul(reach.mT, surprise),
+    )
+    return jax.tree.map(lambda M: jnp.moveaxis(M, 0, -1), found)
+
+
+@jax.jit
+def _informed(chunk: Summary, J: Array, eta: Array) -> Summary:
+    """The chunk after its last state x is given the likelihood exp(ηᵀx - ½ xᵀJx).
+
+    With J = ZᵀZ and η = Zᵀz, that is the likelihood of z = Zx + N(0, I).
+    """
+    raised = 8 * len(J) * float(jnp.finfo(J.dtype).eps)
+
+    def run(is_pivoted: bool) -> Summary:
+        if is_pivoted:
+            return _by_pivots(chunk, J, eta)
+        # Each state has a prior information of 1, beside which what is added must be nothing.
+        is_harmless = all_in_batch(raised * lax.stop_gradient(J).max() < 1e-5)
+        return lax.cond(is_harmless, partial(_at_once, raised=raised), _by_pivots, chunk, J, eta)
+
+    return per_platform(run, lambda plan: len(J) <= plan.pivoted)
 
 
 def _join(first: Summary, second: Summary) -> Summary:

@@ -248,6 +248,7 @@ class StateSpace(Solver):
     def prepare(self, problem: Problem) -> Solver:
         if problem.stacked > 1:
             raise TypeError("StateSpace cannot use Coregion or Derivatives. Use another solver.")
+        _times(problem.X)
         states = jax.eval_shape(
             lambda: self.dynamics(problem.kernel).probe(None, problem.X.dtype)
         ).size

@@ -1,0 +1,176 @@
+"""Compiles jaxgp's programs for an H100, with no device, and checks bounds on what they will do.
+
+`make accelerators` installs the compiler and runs this. Nothing is run, so nothing is timed.
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import hlo
+import jax
+import numpy as np
+import nvidia.cuda_nvcc
+from common import print_row
+from jax.experimental import topologies
+
+import jaxgp
+from jaxgp import kernels, likelihoods, solvers
+from jaxgp.linalg.products import product
+
+# Autotuning needs a device. The machine code is not counted, so it need not be optimised.
+os.environ["XLA_FLAGS"] = (
+    f"--xla_gpu_cuda_data_dir={nvidia.cuda_nvcc.__path__[0]} --xla_gpu_autotune_level=0 "
+    "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations"
+)
+H100 = {
+    "threads_per_block_limit": 1024,
+    "threads_per_warp": 32,
+    "threads_per_core_limit": 2048,
+    "shared_memory_per_block": 49_152,
+    "shared_memory_per_block_optin": 232_448,
+    "shared_memory_per_core": 233_472,
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 65_535,
+    "block_dim_limit_z": 65_535,
+    "memory_bandwidth": 3_352_320_000_000,
+    "l2_cache_size": 52_428_800,
+    "device_memory_size": 84_942_979_072,
+    "registers_per_core_limit": 65_536,
+    "registers_per_block_limit": 65_536,
+    "cuda_compute_capability": "{ major: 9 feature_extension: ACCELERATED_FEATURES }",
+    "driver_version": '"12.9.0"',
+    "runtime_version": '"12.9.0"',
+    "compile_time_toolkit_version": '"12.9.0"',
+    "dnn_version": '"9.10.0"',
+}
+TARGET = (
+    "gpu_device_info {" + " ".join(f"{name}: {value}" for name, value in H100.items()) + "} "
+    'platform_name: "CUDA" dnn_version_info { major: 9 minor: 10 } '
+    'device_description_str: "NVIDIA H100 80GB HBM3"'
+)
+GRADIENT = jax.value_and_grad(jaxgp.log_marginal_likelihood)
+
+
+def one_product(gp: jaxgp.GP, X: Any, y: Any) -> Any:
+    """One iteration's product, with the residuals and 15 probes."""
+    problem = solvers.Problem(gp.kernel, X, y[:, None], 0 * y + gp.noise_variance, None)
+    return product(problem.covariance(), y * np.arange(16, dtype=y.dtype)[:, None], None)
+
+
+def prediction(gp: jaxgp.GP, X: Any, y: Any) -> Any:
+    return jaxgp.posterior(gp, X, y).predict(X[:2048])
+
+
+class Job(NamedTuple):
+    """A call on n rows of d columns, and its bounds in float64: launches, waits, and GB twice."""
+
+    function: Callable
+    n: int
+    d: int
+    bounds: tuple
+    model: Callable[[], dict] = dict
+
+
+def matern(d: int) -> kernels.Kernel:
+    return kernels.Matern52(np.ones(d))
+
+
+def with_solver(solver: Callable[[], solvers.Solver], **more: Callable) -> Callable[[], dict]:
+    return lambda: {"solver": solver()} | {name: make() for name, make in more.items()}
+
+
+NONE = (np.inf,) * 4
+JOBS = {
+    "Dense": Job(GRADIENT, 1000, 8, NONE),
+    "Dense, large": Job(GRADIENT, 16_384, 8, NONE),
+    "Dense, prediction": Job(prediction, 16_384, 8, NONE),
+    "StateSpace": Job(GRADIENT, 10**6, 1, NONE, with_solver(solvers.StateSpace)),
+    "StateSpace, Periodic": Job(
+        GRADIENT,
+        10**6,
+        1,
+        NONE,
+        with_solver(solvers.StateSpace, kernel=lambda: kernels.Matern32() + kernels.Periodic()),
+    ),
+    "Inducing(512)": Job(
+        GRADIENT, 10**5, 8, NONE, with_solver(lambda: solvers.Inducing(np.ones((512, 8))))
+    ),
+    "WeightSpace": Job(
+        GRADIENT,
+        10**6,
+        8,
+        NONE,
+        with_solver(solvers.WeightSpace, kernel=lambda: kernels.RandomFeatures(matern(8), 256)),
+    ),
+    "Iterative": Job(GRADIENT, 10**5, 8, NONE, with_solver(solvers.Iterative)),
+    "Iterative, one product": Job(one_product, 10**5, 8, NONE),
+    "Laplace": Job(
+        GRADIENT,
+        2000,
+        8,
+        NONE,
+        lambda: {
+            "likelihood": likelihoods.Bernoulli(),
+            "noise_variance": None,
+            "inference": jaxgp.Laplace(),
+        },
+    ),
+    "Fit": Job(jaxgp.optimize_hyperparams, 128, 8, NONE),
+}
+
+
+def compiled(request: tuple[str, str]) -> tuple:
+    """A job's launches, host waits, gigabytes written and peak gigabytes."""
+    name, dtype = request
+    jax.config.update("jax_enable_x64", True)
+    job, topology = (
+        JOBS[name],
+        topologies.get_topology_desc(platform="cuda", target_config=TARGET, topology="1x1x1"),
+    )
+    there = jax.sharding.SingleDeviceSharding(topology.devices[0])
+    gp = jaxgp.GP(**{"kernel": matern(job.d), "noise_variance": 0.1, "dtype": dtype} | job.model())
+    arguments = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, dtype, sharding=there),
+        (gp, np.empty((job.n, job.d)), np.empty(job.n)),
+    )
+    program = jax.jit(job.function).lower(*arguments).compile()
+    if folder := os.environ.get("HLO_FOLDER"):
+        with open(f"{folder}/{name} {dtype}.txt", "w") as file:
+            file.write(program.as_text())
+    launches, waits, written = hlo.count(program.as_text())
+    use = program.memory_analysis()
+    peak = use.temp_size_in_bytes + use.argument_size_in_bytes + use.output_size_in_bytes
+    return launches, waits, written / 1e9, peak / 1e9
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", default=list(JOBS), metavar="JOB")
+    parser.add_argument("--dtypes", nargs="+", default=["float64", "float32"])
+    parser.add_argument("--processes", type=int, default=2)
+    options = parser.parse_args()
+    requests, columns = (
+        [(name, dtype) for name in options.jobs for dtype in options.dtypes],
+        ["launches", "host waits", "GB written", "peak GB"],
+    )
+    print_row(["job", "n", "dtype", *columns], header=True)
+    excesses = []
+    with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
+        for (name, dtype), found in zip(requests, pool.imap(compiled, requests), strict=True):
+            print_row([name, JOBS[name].n, dtype, *found])
+            bounds = np.array(JOBS[name].bounds) * [1, 1, *[np.dtype(dtype).itemsize / 8] * 2]
+            for column, value, bound in zip(columns, found, bounds, strict=True):
+                if value > bound:
+                    excesses.append(f"{name}, {dtype}: {value:,.4g} {column}, over {bound:,.4g}")
+    sys.exit("\n".join(excesses) or 0)
+
+
+if __name__ == "__main__":
+    main()
