@@ -84,7 +84,9 @@ def test_a_tpus_algorithms_are_accurate_or_refused(name, rng):
         found = as_on_a_tpu(predict, gp, y)
         is_answered.append(not np.isnan(found[0]).all())
         if is_answered[-1]:
-            assert np.max(np.abs(found[0] - mean) / variance**0.5) < 0.5  # As docs/precision.md has it.
+            assert (
+                np.max(np.abs(found[0] - mean) / variance**0.5) < 0.5
+            )  # As docs/precision.md has it.
             np.testing.assert_allclose(found[1], variance, rtol=0.2)
     assert all(is_answered[:2])
 

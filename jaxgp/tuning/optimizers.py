@@ -180,7 +180,11 @@ def full_update(
     optimizer: Any, gradient: Any, state: Any, params: Any, value: Array, loss: Callable
 ) -> tuple:
     """`optimizer.update`, given whichever it takes of all that optax's optimisers may ask for."""
-    extras = {"value": value, "grad": gradient, "value_fn": loss, "obj_fn": loss}
+
+    def value_fn(params: Any, obj_fn: Any = None, grad_fn: Any = None) -> Array:
+        return loss(params)  # A line search hands on the arguments that it has no use for.
+
+    extras = {"value": value, "grad": gradient, "value_fn": value_fn, "obj_fn": loss}
     extras["grad_fn"] = lambda params, _: jax.grad(loss)(params)
     taken = inspect.signature(optimizer.update).parameters
     if all(parameter.kind != parameter.VAR_KEYWORD for parameter in taken.values()):
