@@ -2,7 +2,7 @@
 
 python benchmarks/qualify.py --data DIR --out results       every stage, in turn
 python benchmarks/qualify.py likelihood --out results       one stage
-python benchmarks/qualify.py --rehearse --data DIR          every stage at small sizes, on any device
+python benchmarks/qualify.py --rehearse --data DIR          every stage, small, on any device
 
 A stage is stopped at 7.5 minutes, and writes each line of its results as it comes. It needs the
 `test` extra, and GPyTorch and tinygp for the peers' columns.

@@ -62,7 +62,7 @@ def many_fits(options: argparse.Namespace) -> None:
 
 
 def other_solvers(options: argparse.Namespace) -> None:
-    """The likelihood with its gradient at ten times the largest size run on a CPU, and its profile."""
+    """The likelihood with its gradient at ten times a CPU's largest size, and its profile."""
     sizes = {"StateSpace": 10**8, "WeightSpace": 10**7, "Inducing": 2 * 10**7, "Iterative": 256_000}
     both = jax.jit(jax.value_and_grad(jaxgp.log_marginal_likelihood))
     print_row(["solver", "n", "first call (s)", "warm (s)", "evidence"], header=True)

@@ -86,7 +86,7 @@ class Function(Parameterized):
     def name(self) -> str:
         """What the user calls it."""
         if self.body is not None:
-            return self.body.formula.source[1]
+            return self.body.formula.name
         return getattr(self.callable, "__name__", type(self.callable).__name__)
 
     def traced(self, *points: Point) -> Self:

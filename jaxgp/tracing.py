@@ -7,6 +7,7 @@ arguments.
 
 import collections
 import functools
+import os
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -19,7 +20,7 @@ from jax.extend import core, linear_util
 
 from jaxgp.linalg import boundary
 from jaxgp.modules import Module
-from jaxgp.precision import has_x64, is_float, targets
+from jaxgp.precision import has_x64, is_float, targets, to_host
 
 
 class Signature:
@@ -50,10 +51,15 @@ def _by_value(value: Any) -> Hashable:
         return _inner_signatures[value]
     if isinstance(value, tuple | list):
         return tuple(map(_by_value, value))
-    if isinstance(value, np.ndarray):
-        return value.shape, value.dtype, value.tobytes()
-    if isinstance(value, jax.Array):
+    if isinstance(value, jax.core.Tracer):
         return id(value)
+    if isinstance(value, np.ndarray | jax.Array):
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        return (
+            value.shape,
+            value.dtype,
+            to_host(jax.random.key_data(value) if is_key else value).tobytes(),
+        )
     if isinstance(value, linear_util.WrappedFun):  # A derivative rule, which is traced on demand.
         return value.debug_info.func_src_info
     return getattr(value, "__code__", value)
@@ -69,7 +75,9 @@ def _operations(jaxpr: Any, literal: Callable[[Any], Hashable]) -> tuple:
 
     found: list = [tuple(variable.aval for variable in numbers)]
     for step in jaxpr.eqns:
-        found.append((step.primitive, names(step.invars), _by_value(sorted(step.params.items()))))
+        params = tuple(sorted(step.params.items()))
+        is_ours = step.primitive.name == "jaxgp"  # Equal calls of ours have the same jaxpr.
+        found.append((step.primitive, names(step.invars), params if is_ours else _by_value(params)))
         numbers |= {variable: (len(found), i) for i, variable in enumerate(step.outvars)}  # type: ignore[misc]
     return *found, names(jaxpr.outvars)
 
@@ -79,26 +87,43 @@ def signature(function: Callable, *args: Any) -> Signature:
     return Signature((_by_value(jax.make_jaxpr(lambda *args: function(*args))(*args)),))
 
 
+def _has_own_rules(jaxpr: Any) -> bool:
+    """Whether there is a custom derivative that is not one of JAX's, such as relu's."""
+    for step in jaxpr.eqns:
+        for inner in () if step.primitive.name == "jaxgp" else core.jaxprs_in_params(step.params):
+            is_custom = step.primitive.name.startswith(("custom_jvp", "custom_vjp"))
+            is_jaxs = jax.__path__[0] + os.sep in (inner.debug_info.func_src_info or "")
+            if is_custom and not is_jaxs or _has_own_rules(inner):
+                return True
+    return False
+
+
 class Formula:
     """A function's operations. Two are equal if they differ only in the values closed over.
 
     Attributes:
-        source: The arguments that made it, with which it is made again from a pickle.
-        jaxpr: The operations.
+        name: The function's.
         results: The shapes of what it returns.
+        source: What `trace` makes it from again in a pickle, unless it closed over a traced value.
+        signature: What tells it from others.
     """
 
-    def __init__(self, source: tuple, jaxpr: core.Jaxpr, results: Any):
-        self.source, self.jaxpr, self.results = source, jaxpr, results
-        self._signature = Signature((source[1], _operations(jaxpr, lambda _: None)))
+    def __init__(self, name: str, jaxpr: core.Jaxpr, results: Any, source: tuple):
+        self.name, self.results, self.source = name, results, source
+        # Not the jaxpr itself, which may hold the values.
+        self.constvars, self.invars = list(jaxpr.constvars), list(jaxpr.invars)
+        self.eqns, self.outvars = jaxpr.eqns, jaxpr.outvars
+        self.signature = Signature((name, _operations(jaxpr, lambda _: None)))
 
     def __hash__(self) -> int:
-        return hash(self._signature)
+        return hash(self.signature)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Formula) and self._signature == other._signature
+        return isinstance(other, Formula) and self.signature == other.signature
 
     def __reduce__(self) -> tuple:
+        if not self.source:
+            raise TypeError(f"{self.name} closed over a traced value, so it cannot be pickled.")
         return _formula, self.source
 
 
@@ -125,7 +150,7 @@ class Traced(Module):
     formula: Formula = eqx.field(static=True)
 
     def __call__(self, *args: Any) -> Any:
-        jaxpr: Any = self.formula.jaxpr
+        jaxpr: Any = self.formula
         used = collections.Counter[str]()
 
         def typed(value: Any, atom: Any) -> Any:
@@ -173,5 +198,19 @@ def trace(function: Callable, name: str, dtype: np.dtype, *args: Any) -> Traced:
         numbers[atom.aval.dtype.name].append(np.asarray(atom.val, atom.aval.dtype).ravel())
     # NumPy's arrays are copied, since their owner may yet write to them.
     arrays = [np.array(a) if isinstance(a, np.ndarray) else a for a in closed.consts]
-    formula = Formula((function, name, dtype, *args), closed.jaxpr, results)
-    return Traced(arrays, {key: np.concatenate(found) for key, found in numbers.items()}, formula)
+    is_traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
+    formula = Formula(
+        name, closed.jaxpr, results, () if is_traced else (function, name, dtype, *args)
+    )
+    traced = Traced(arrays, {key: np.concatenate(found) for key, found in numbers.items()}, formula)
+    if _has_own_rules(closed.jaxpr):  # What those close over shows only in a derivative.
+        with boundary.tracing(has_x64(dtype)):
+            formula.signature = Signature(
+                (formula.signature, signature(_pulled_back, traced, args))
+            )
+    return traced
+
+
+def _pulled_back(function: Traced, args: tuple) -> Any:
+    results, back = jax.vjp(lambda function, args: function(*args), function, args)
+    return back(results)

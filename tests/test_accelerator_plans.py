@@ -51,7 +51,7 @@ def test_starts_side_by_side_end_as_they_do_in_turn():
 
 
 def as_on_a_tpu(function, *args):
-    """Runs the operations that a TPU is handed, which XLA expands for a CPU by the same algorithms."""
+    """Runs the operations that a TPU is handed, which XLA expands here by the same algorithms."""
     anywhere = [jax.export.DisabledSafetyCheck.platform()]
     exported = jax.export.export(jax.jit(function), platforms=["tpu"], disabled_checks=anywhere)
     return exported(*args).call(*args)

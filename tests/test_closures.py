@@ -100,6 +100,24 @@ def test_a_traced_value_in_a_closure_has_its_gradient(mode):
     assert_close(found, expected, 1e-5 if mode == "x64 off" else 1e-11)
 
 
+def test_a_traced_value_in_a_closure_does_not_leak():
+    with jax.check_tracer_leaks(True):
+        assert jax.grad(lambda s: k.Warp(lambda x: s * x, k.Linear())(1.0, 3.0))(2.0) == 12
+
+
+@pytest.mark.parametrize("held_as", [float, jnp.asarray])
+def test_a_derivative_rule_means_what_it_closes_over(held_as, mode):
+    def gradient(weight):
+        @jax.custom_vjp
+        def weighted(x):
+            return x
+
+        weighted.defvjp(lambda x: (x, None), lambda _, g: (weight * g,))
+        return jax.grad(lambda x: k.Warp(weighted, k.Linear())(x, 3.0))(1.0)
+
+    assert [gradient(held_as(weight)) for weight in (1.0, -2.0)] == [3, -6]
+
+
 def test_maximize_follows_a_score_that_changes(mode, compilations):
     peak = [0.25]
 

@@ -55,7 +55,7 @@ def split_over(array: Any, axis: int = 0) -> NamedSharding | None:
     is_traced = isinstance(array, jax.core.Tracer)
     sharding = jax.typeof(array).sharding if is_traced else getattr(array, "sharding", None)
     names = (
-        (*sharding.spec, *[None] * array.ndim)[axis]
+        (*sharding.spec, *[None] * (axis + 1))[axis]
         if isinstance(sharding, NamedSharding)
         else None
     )

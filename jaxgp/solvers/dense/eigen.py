@@ -23,7 +23,7 @@ def _eigh(A: Array) -> tuple[Array, Array]:
     values, U = batch_safely(lambda A: tuple(jnp.linalg.eigh(A)))(A)
 
     def refined() -> tuple[Array, Array]:
-        """Jacobi's method stops at a share of the greatest eigenvalue, so the least are found again."""
+        """Jacobi's method stops at a share of the greatest, so the least are found again."""
         V = matmul(U, 1.5 * jnp.eye(len(A), dtype=A.dtype) - 0.5 * matmul(U.T, U))
         is_small = values < 1e-2 * values[-1]
         rotated = matmul(V.T, matmul(A, V))
