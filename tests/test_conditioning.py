@@ -79,7 +79,7 @@ def test_results_are_right_or_refused(name, n, dtype):
     x, ys, answers = problem(truth, n)
     outputs, eps = 2 if name == "Kronecker" else 1, np.finfo(dtype).eps
     with jax.enable_x64(True):
-        least = float(solver().least_noise(jnp.asarray(n * outputs, dtype)))
+        least = float(solver().resolution(jnp.asarray(n * outputs, dtype)).noise)
     for noise, y, (evidence, mean, variance) in zip(NOISES, ys, answers, strict=True):
         gp = jaxgp.GP(kernel(), noise, 0.0, solver=solver(), dtype=dtype)
         is_within_reach = noise >= least
