@@ -1,13 +1,16 @@
 """Timing, test problems, data sets and tables, shared by the benchmarks."""
 
+import collections
+import contextlib
 import json
 import os
 import platform
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +35,42 @@ def measure(
         if len(times) > 1 and sum(times[1:]) > 8 * seconds:
             break
     return times[0], statistics.median(times[1:]), result
+
+
+@contextlib.contextmanager
+def preparing() -> Iterator[None]:
+    """Holds work that is not timed, and that may overlap other processes' own.
+
+    Processes that share a file named by `BENCHMARK_LOCK` compile at once, and then take turns:
+    from the end of this block until it exits, a process has the machine to itself.
+    """
+    if "BENCHMARK_LOCK" not in os.environ:
+        yield
+        return
+    import fcntl
+
+    lock = os.open(os.environ["BENCHMARK_LOCK"], os.O_CREAT)
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    yield
+    fcntl.flock(lock, fcntl.LOCK_EX)
+
+
+def print_profile(call: Callable[[], Any], most: int = 8) -> None:
+    """The accelerator's kernels that take the most time in a call, which must block."""
+    import jax
+
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            call()
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    times = collections.defaultdict(list)
+    for plane in (plane for plane in profile.planes if plane.name.startswith("/device:")):
+        for event in (event for line in plane.lines for event in line.events):
+            times[event.name].append(event.duration_ns / 1e6)
+    print_row(["kernel", "launches", "ms"], header=True)
+    print_row(["all", sum(map(len, times.values())), float(sum(map(sum, times.values())))])
+    for name in sorted(times, key=lambda name: -sum(times[name]))[:most]:
+        print_row([name[:70], len(times[name]), sum(times[name])])
 
 
 def synthetic(n: int, d: int, dtype: Any = np.float64, seed: int = 0) -> tuple:

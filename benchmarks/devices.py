@@ -5,16 +5,19 @@ python benchmarks/devices.py --merge mine.json theirs.json --plot both.png
 """
 
 import argparse
+import functools
 import json
+import os
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import SOLVERS, measure, print_row, processor, synthetic, with_solver
+from common import SOLVERS, measure, preparing, print_row, processor, synthetic, with_solver
 
 import jaxgp
 
@@ -44,12 +47,13 @@ def all_devices() -> list[Any]:
     return list({d.device_kind: d for d in [*jax.devices("cpu"), *jax.devices()][::-1]}.values())
 
 
+@functools.cache
 def matmul_rate(device: Any, dtype: str) -> float:
     """The flops a second of a large product at full precision."""
     n = 2048 if device.platform == "cpu" else 8192
     A = jax.device_put(np.random.default_rng(0).normal(size=(n, n)).astype(dtype), device)
     product = jax.jit(lambda A, B: jnp.matmul(A, B, precision="highest"))
-    return 2 * n**3 / measure(lambda: product(A, A).block_until_ready())[1]
+    return 2 * n**3 / measure(lambda: product(A, A).block_until_ready(), 0.3)[1]
 
 
 def operations(n: int, dtype: str, device: Any) -> Iterator[tuple]:
@@ -68,17 +72,20 @@ def operations(n: int, dtype: str, device: Any) -> Iterator[tuple]:
         yield name, jax.value_and_grad(jaxgp.log_marginal_likelihood), arguments, lambda r: r[0]
 
 
-def timed(function: Callable, args: tuple, *, is_bare: bool) -> tuple:
-    """The seconds to compile and to run, the peak in MB, and the result. A fit is called bare."""
-    if is_bare:
-        first, warm, result = measure(lambda: jax.block_until_ready(function(*args)), 0.3)
-        return first - warm, warm, None, result
+def compiled(lowered: Any) -> tuple[Callable, float, float]:
+    """A program, the seconds that it took to compile, and its peak in MB."""
     began = time.perf_counter()
-    program: Any = jax.jit(function).lower(*args).compile()
-    compiling, use = time.perf_counter() - began, program.memory_analysis()
-    _, warm, result = measure(lambda: jax.block_until_ready(program(*args)), 0.3)
+    program = lowered.compile()
+    seconds, use = time.perf_counter() - began, program.memory_analysis()
     peak = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
-    return compiling, warm, peak / 1e6, result
+    return program, seconds, peak / 1e6
+
+
+def first_called(function: Callable, args: tuple) -> tuple[Callable, float, None]:
+    """Likewise for a bare call, which compiles as it goes. The seconds include one run."""
+    began = time.perf_counter()
+    jax.block_until_ready(function(*args))
+    return function, time.perf_counter() - began, None
 
 
 def relative_error(result: list, exact: list) -> float:
@@ -87,32 +94,46 @@ def relative_error(result: list, exact: list) -> float:
     return max(float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in pairs)
 
 
+def problems(sizes: list[int], largest_on_cpu: int) -> Iterator[tuple[Any, str, int]]:
+    """Each device, dtype and n. The CPU and float64 come first."""
+    for device in sorted(all_devices(), key=lambda device: device.platform != "cpu"):
+        for dtype in ["float32"] if device.platform == "tpu" else ["float64", "float32"]:
+            yield from (
+                (device, dtype, n) for n in sizes if n <= largest_on_cpu or device.platform != "cpu"
+            )
+
+
 def run(sizes: list[int], largest_on_cpu: int) -> Iterator[dict]:
     """Errors are against the first float64 result, which is the CPU's where that was run."""
-    exact: dict[tuple, list] = {}
-    for device in sorted(all_devices(), key=lambda device: device.platform != "cpu"):
-        is_cpu = device.platform == "cpu"
-        for dtype in ["float32"] if device.platform == "tpu" else ["float64", "float32"]:
-            rate = matmul_rate(device, dtype)
-            for n in (n for n in sizes if n <= largest_on_cpu or not is_cpu):
-                for name, function, args, compared in operations(n, dtype, device):
-                    compiling, warm, peak, result = timed(function, args, is_bare=name == FIT)
-                    result = [np.asarray(leaf, float) for leaf in jax.tree.leaves(compared(result))]
-                    reference = exact.get((name, n))
-                    if dtype == "float64":
-                        exact.setdefault((name, n), result)
-                    yield {
-                        "device": processor() if is_cpu else device.device_kind,
-                        "jax": jax.__version__,
-                        "dtype": dtype,
-                        "operation": name,
-                        "n": n,
-                        "compile_s": compiling,
-                        "warm_ms": 1e3 * warm,
-                        "peak_mb": peak,
-                        "matmul_share": FLOPS[name](n) / warm / rate if name in FLOPS else None,
-                        "error": reference and relative_error(result, reference),
-                    }
+    jobs, exact = [], {}
+    with preparing(), ThreadPoolExecutor(max((os.cpu_count() or 1) // 4, 1)) as pool:
+        for device, dtype, n in problems(sizes, largest_on_cpu):
+            for name, function, args, compared in operations(n, dtype, device):
+                if name == FIT:
+                    ready = pool.submit(first_called, function, args)
+                else:
+                    ready = pool.submit(compiled, jax.jit(function).lower(*args))
+                jobs.append((device, dtype, n, name, ready, args, compared))
+    for device, dtype, n, name, ready, args, compared in jobs:
+        program, compiling, peak = ready.result()
+        _, warm, result = measure(lambda p=program, a=args: jax.block_until_ready(p(*a)), 0.1)
+        result = [np.asarray(leaf, float) for leaf in jax.tree.leaves(compared(result))]
+        reference = exact.get((name, n))
+        if dtype == "float64":
+            exact.setdefault((name, n), result)
+        rate = FLOPS[name](n) / warm if name in FLOPS else None
+        yield {
+            "device": processor() if device.platform == "cpu" else device.device_kind,
+            "jax": jax.__version__,
+            "dtype": dtype,
+            "operation": name,
+            "n": n,
+            "compile_s": compiling - warm * (name == FIT),
+            "warm_ms": 1e3 * warm,
+            "peak_mb": peak,
+            "matmul_share": rate and rate / matmul_rate(device, dtype),
+            "error": reference and relative_error(result, reference),
+        }
 
 
 def plot(rows: list[dict], path: Path) -> None:

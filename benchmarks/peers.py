@@ -6,12 +6,15 @@ interpreter, which is how a newer JAX than GPJax allows is compared in the same 
 """
 
 import argparse
+import os
 import sys
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from common import in_process, measure, peak_megabytes, print_row, serve, synthetic
+from common import in_process, measure, peak_megabytes, preparing, print_row, serve, synthetic
 
 VARIANCE, NOISE = 1.3, 0.1
 # Each library's function returns a call that gives the value and its gradient by the lengthscales.
@@ -23,7 +26,7 @@ def compiled(function: Callable, parameters: Any, X: Any, y: Any, pick: Callable
 
     jax.config.update("jax_enable_x64", True)
     args = jax.device_put((parameters(), X, y))
-    both = jax.jit(jax.value_and_grad(function))
+    both = jax.jit(jax.value_and_grad(function)).lower(*args).compile()
 
     def call() -> tuple[Any, Any]:
         value, gradient = jax.block_until_ready(both(*args))
@@ -126,9 +129,13 @@ def worker(library: str, n: int, d: int, dtype: str) -> dict:
     X, y, lengthscale = synthetic(n // 2, d, dtype)
     middle = np.zeros((n % 2, d), dtype)
     X, y = np.vstack([X, -X, middle]), np.hstack([y, -y, middle[:, 0]])
-    first, warm, (value, gradient) = measure(LIBRARIES[library](X, y, lengthscale))
+    with preparing():
+        began = time.perf_counter()
+        call = LIBRARIES[library](X, y, lengthscale)
+        set_up = time.perf_counter() - began
+    first, warm, (value, gradient) = measure(call)
     answer = [float(value), *np.ravel(gradient).tolist()]
-    return {"first": first, "warm": warm, "peak": peak_megabytes(), "answer": answer}
+    return {"first": set_up + first, "warm": warm, "peak": peak_megabytes(), "answer": answer}
 
 
 def compare(options: argparse.Namespace, n: int, d: int) -> bool:
@@ -136,13 +143,12 @@ def compare(options: argparse.Namespace, n: int, d: int) -> bool:
     entrants = [("jaxgp", python) for python in (sys.executable, *options.also)]
     entrants += [(library, sys.executable) for library in options.peers]
     request = {"n": n, "d": d, "dtype": options.dtype}
-    rounds = [
-        [
-            in_process(__file__, {"library": library, **request}, python)
-            for library, python in entrants
-        ]
-        for _ in range(options.rounds)
-    ]
+
+    def run(entrant: tuple[str, str]) -> dict:
+        return in_process(__file__, {"library": entrant[0], **request}, entrant[1])
+
+    with ThreadPoolExecutor(len(entrants) if "BENCHMARK_LOCK" in os.environ else 1) as pool:
+        rounds = [list(pool.map(run, entrants)) for _ in range(options.rounds)]
     results = [min(runs, key=lambda r: r.get("warm", np.inf)) for runs in zip(*rounds, strict=True)]
     ours, errors, times = np.array(results[0]["answer"]), [], {}
     for (library, _), result in zip(entrants, results, strict=True):
@@ -152,7 +158,7 @@ def compare(options: argparse.Namespace, n: int, d: int) -> bool:
         gap = np.abs(result["answer"] - ours)
         errors.append(max(gap[0] / abs(ours[0]), gap[1:].max() / np.abs(ours[1:]).max()))
         times.setdefault(library, result["warm"])
-    rivals = [time for library, time in times.items() if library not in ("jaxgp", "gpflash")]
+    rivals = [warm for library, warm in times.items() if library not in ("jaxgp", "gpflash")]
     print_row(
         [n, d, *(1e3 * r["warm"] if "warm" in r else None for r in results)]
         + [min(rivals) / times["jaxgp"] if rivals else None]

@@ -7,11 +7,13 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import measure, print_row, rmse, synthetic, uci, with_solver
+from common import measure, preparing, print_profile, print_row, rmse, synthetic, uci, with_solver
 
 import jaxgp
 from jaxgp import kernels
 from jaxgp.linalg import platforms
+
+SIZES = {"StateSpace": 10**8, "WeightSpace": 10**7, "Inducing": 2 * 10**7, "Iterative": 256_000}
 
 
 def large_fit(options: argparse.Namespace) -> None:
@@ -50,28 +52,31 @@ def many_fits(options: argparse.Namespace) -> None:
             jaxgp.GP(kernels.Matern52()), X, y
         ).log_marginal_likelihood
 
-    batched, single = jax.jit(jax.vmap(fit)), jax.jit(fit)
-    first, together, values = measure(lambda: np.asarray(batched(X, y)), 0.1)
+    with preparing():
+        began = time.perf_counter()
+        batched = jax.jit(jax.vmap(fit)).lower(X, y).compile()
+        compiling, single = time.perf_counter() - began, jax.jit(fit).lower(X[0], y[0]).compile()
+    _, together, values = measure(lambda: np.asarray(batched(X, y)), 0.3)
     _, apart, some = measure(lambda: np.array([single(*p) for p in problems[:50]]), 0.1)
     apart *= len(X) / len(some)
     print(
-        f"{len(X):,} fits: vmap {together:.2f} s ({first:.1f} s with compilation), "
+        f"{len(X):,} fits: vmap {together:.3f} s after {compiling:.1f} s of compilation, "
         f"loop {apart:.1f} s, {apart / together:.0f}x; "
         f"largest difference {np.abs(values[:50] - some).max():.1e}"
     )
+    if options.profile:
+        print_profile(lambda: np.asarray(batched(X, y)), 16)
 
 
-def other_solvers(options: argparse.Namespace) -> None:
+def other_solver(options: argparse.Namespace) -> None:
     """The likelihood with its gradient at ten times a CPU's largest size, and its profile."""
-    sizes = {"StateSpace": 10**8, "WeightSpace": 10**7, "Inducing": 2 * 10**7, "Iterative": 256_000}
-    both = jax.jit(jax.value_and_grad(jaxgp.log_marginal_likelihood))
-    print_row(["solver", "n", "first call (s)", "warm (s)", "evidence"], header=True)
-    for name, n in sizes.items():
-        args = jax.device_put(with_solver(name, n // options.shrink))
-        first, warm, (value, _) = measure(lambda args=args: jax.block_until_ready(both(*args)), 0.1)
-        print_row([name, len(args[1]), first, warm, float(value)])
-        with jax.profiler.trace(options.out / name):
-            jax.block_until_ready(both(*args))
+    with preparing():
+        args = jax.device_put(with_solver(options.solver, SIZES[options.solver] // options.shrink))
+        both = jax.jit(jax.value_and_grad(jaxgp.log_marginal_likelihood)).lower(*args).compile()
+    _, warm, (value, _) = measure(lambda: jax.block_until_ready(both(*args)), 0.1, first=False)
+    print(f"{options.solver}, n = {len(args[1]):,}: {warm:.3g} s, evidence {value:,.3f}")
+    if options.profile:
+        print_profile(lambda: jax.block_until_ready(both(*args)))
 
 
 def batching(options: argparse.Namespace) -> None:
@@ -97,14 +102,15 @@ def batching(options: argparse.Namespace) -> None:
 
 
 JOBS = {
-    job.__name__: job for job in (large_fit, large_posterior, many_fits, other_solvers, batching)
+    job.__name__: job for job in (large_fit, large_posterior, many_fits, other_solver, batching)
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=JOBS)
     parser.add_argument("--data", type=Path, default=Path("data"), help="holds uci_kin40k.csv.gz")
-    parser.add_argument("--out", type=Path, default=Path("results"), help="for profiles")
+    parser.add_argument("--solver", choices=SIZES, default="Iterative", help="for other_solver")
+    parser.add_argument("--profile", action="store_true", help="list the slowest kernels")
     parser.add_argument("--shrink", type=int, default=1, help="divide the sizes by this")
     arguments = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
