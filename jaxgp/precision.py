@@ -126,6 +126,10 @@ def _fewer(*_: Any) -> str:
     return "Give it fewer points at a time."
 
 
+class _Full(Exception):
+    """A program needs one more compilation than it may keep."""
+
+
 class Program:
     """A compiled function that runs in a chosen dtype, to which its floating arguments are cast.
 
@@ -156,6 +160,8 @@ class Program:
 
     def _forget(self) -> None:
         def run(static: tuple, *arrays: Any) -> Any:
+            if self._compilations == self.MOST_COMPILATIONS:
+                raise _Full
             self._compilations += 1
             with platforms.only_local():
                 return boundary.staged(self._body, static, self._advise, *arrays)(*arrays)
@@ -176,10 +182,12 @@ class Program:
         if not is_bare():
             with jax.enable_x64(x64):
                 return boundary.staged(self._body, static, self._advise, *arrays)(*arrays)
-        if self._compilations >= self.MOST_COMPILATIONS:
-            self._forget()
         with (jax.enable_x64 if boundary.has_our_settings() else boundary.settings)(x64):  # type: ignore[operator]
-            results = self._compiled(static, *arrays)
+            try:
+                results = self._compiled(static, *arrays)
+            except _Full:
+                self._forget()
+                results = self._compiled(static, *arrays)
         return _to_numpy(results) if is_converted and not narrow else results
 
     def _staged(self, dtype: np.dtype, args: tuple) -> Any:

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import assert_close, model, problem
+from scipy.spatial.distance import cdist
 
 import jaxgp
 from jaxgp import kernels as k
@@ -13,6 +14,7 @@ from jaxgp import solvers
 from jaxgp.linalg import platforms
 from jaxgp.modules import evolve
 from jaxgp.sklearn import GPClassifier, GPRegressor
+from jaxgp.solvers.low_rank import points
 
 BOTH = jax.value_and_grad(jaxgp.log_marginal_likelihood)
 
@@ -57,6 +59,22 @@ def as_on_a_tpu(function, *args):
     return exported(*args).call(*args)
 
 
+def sgpr(gp, X, y, Z, nugget):
+    """Titsias's predictions at Z with a unit RBF kernel, in NumPy."""
+
+    def cross(rows):
+        return np.exp(-0.5 * cdist(gp.solver.points, rows, "sqeuclidean"))
+
+    L = np.linalg.cholesky(cross(gp.solver.points) + nugget * np.eye(gp.solver.count))
+    A, B, noise = (
+        np.linalg.solve(L, cross(X)),
+        np.linalg.solve(L, cross(Z)),
+        float(gp.noise_variance),
+    )
+    solved = np.linalg.solve(np.eye(len(A)) + A @ A.T / noise, B)
+    return solved.T @ A @ y / noise, 1 + np.sum(B * (solved - B), axis=0)
+
+
 COARSE = {
     "Dense": lambda: (k.RBF(1.0, 1.0), solvers.Dense(), 1),
     "Kronecker": lambda: (
@@ -74,14 +92,17 @@ def test_a_tpus_algorithms_are_accurate_or_refused(name, rng):
     is_answered = []
 
     def predict(gp, y):
-        return tuple(jaxgp.posterior(gp, X, y).predict(X[:100] + 0.01))
+        posterior = jaxgp.posterior(gp, X, y)
+        return *posterior.predict(X[:100] + 0.01), getattr(posterior.solution.state, "nugget", y)
 
     for noise in (1e-2, 1e-3, 3e-4, 1e-4)[: 3 if name == "Inducing" else 4]:
         y = np.sin(X[:, :1]) + noise**0.5 * rng.normal(size=(250, outputs))
         gp = jaxgp.GP(kernel, noise, solver=solver, dtype=np.float32)
-        # Inducing's nugget depends on the dtype, so its reference is the CPU's own float32.
-        mean, variance = predict(gp if name == "Inducing" else evolve(gp, dtype=None), y)
-        found = as_on_a_tpu(predict, gp, y)
+        *found, nugget = as_on_a_tpu(predict, gp, y)
+        if name == "Inducing":  # Its points are as noisy as their factorisation needed.
+            mean, variance = sgpr(gp, X, y[:, 0], X[:100] + 0.01, float(nugget.mean()))
+        else:
+            mean, variance, _ = predict(evolve(gp, dtype=None), y)
         is_answered.append(not np.isnan(found[0]).all())
         if is_answered[-1]:
             assert (
@@ -101,3 +122,10 @@ def test_the_estimators_hold_no_64_bit_arithmetic_by_default_on_a_tpu(dtype):
     texts = [e.hlo_modules()[0].to_string() for e in client.live_executables() if e not in before]
     assert len(texts) > 6
     assert not any(re.search(r"\b(f64|c128)\[|64\[.* bitcast-convert", text) for text in texts)
+
+
+@pytest.mark.parametrize("lengthscale", [0.01, 0.7, 30.0])
+def test_rounds_give_the_farthest_first_order_ties_and_repeats_included(lengthscale, rng):
+    for X in (rng.normal(size=(90, 3)), np.arange(90.0), rng.integers(0, 5, (90, 2))):
+        K = k.RBF(lengthscale).gram(X)
+        np.testing.assert_array_equal(points._farthest_in_rounds(K), points._farthest_in_turn(K))

@@ -36,6 +36,7 @@ class Plan(NamedTuple):
         long_sum: From this many terms, a sum beats a product with a vector.
         is_steered: Whether XLA needs steering to vectorised code: by barriers, by polynomials in
             place of its own functions, and by products in place of a broadcast's sums.
+        is_wide: Whether a few large steps beat many small ones, even with far more arithmetic.
         is_coarse: Whether its triangular solves and eigenvectors fall short of working precision.
     """
 
@@ -54,6 +55,7 @@ class Plan(NamedTuple):
     fused_columns: int
     long_sum: int
     is_steered: bool
+    is_wide: bool
     is_coarse: bool = False
 
 
@@ -73,6 +75,7 @@ _GPU = Plan(
     fused_columns=32,
     long_sum=100_000,  # As on a CPU, which saves tracing both: XLA makes one sum of either here.
     is_steered=False,
+    is_wide=True,
 )
 PLANS = {
     "default": _GPU,
@@ -102,6 +105,7 @@ PLANS = {
         fused_columns=0,  # Fused into the kernel's profile, the sum would not be vectorised.
         long_sum=100_000,  # A sum wakes threads, which takes some 50 µs, but then runs faster.
         is_steered=True,
+        is_wide=False,
     ),
 }
 

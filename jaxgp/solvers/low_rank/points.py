@@ -2,13 +2,13 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxgp.kernels import Kernel
 from jaxgp.kernels.base import terms
 from jaxgp.linalg.cholesky import cholesky
 from jaxgp.linalg.matrices import Explicit
+from jaxgp.linalg.platforms import per_platform
 from jaxgp.linalg.primitives import inner, matmul, whiten
 from jaxgp.linalg.rows import scattered
 from jaxgp.solvers.low_rank.regression import Basis
@@ -29,18 +29,15 @@ class InducingBasis(Basis):
         return values if self.mask is None else jnp.where(self.mask[:, None], values, 0)
 
     def spread_out(self) -> "InducingBasis":
-        """The same points, ordered so that any first few are far apart.
+        """The same points, ordered so that each is the farthest from those before.
 
         U's pivots then fall steadily. A small one early on would cost a gradient all its digits.
-        Sorting by the distance to the nearest earlier point does that, from any first order.
         """
         K = lax.stop_gradient(self.kernel.cross(self.points, self.points))
-        distances = jnp.diagonal(K) + jnp.diagonal(K)[:, None] - 2 * K
-        rank = np.random.default_rng(0).permutation(len(K))
-        nearest = jnp.min(
-            distances, axis=1, where=jnp.asarray(rank) < rank[:, None], initial=jnp.inf
+        order = per_platform(
+            lambda in_rounds: (_farthest_in_rounds if in_rounds else _farthest_in_turn)(K),
+            lambda plan: plan.is_wide,
         )
-        order = jnp.argsort(-nearest)
         return InducingBasis(
             self.kernel, *jax.tree.map(lambda a: a[order], (self.points, self.mask))
         )
@@ -57,6 +54,39 @@ class InducingBasis(Basis):
         added = nugget + 8 * eps * (jnp.diagonal(K) + eps * scale)
         U, jitter = cholesky(Explicit(K, jnp.diagonal(K) + added, scale, self.mask))
         return U, added + jitter
+
+
+def _farthest_in_turn(K: Array) -> Array:
+    """The farthest-first order of points with this kernel matrix."""
+    variances = jnp.diagonal(K)
+
+    def take(nearest: Array, _: None) -> tuple[Array, Array]:
+        pick = jnp.argmax(nearest)
+        distances = variances[pick] + variances - 2 * K[pick]
+        return jnp.minimum(nearest, distances).at[pick].set(-jnp.inf), pick
+
+    return lax.scan(take, jnp.full_like(K[0], jnp.inf), length=len(K))[1].astype(jnp.int32)
+
+
+def _farthest_in_rounds(K: Array) -> Array:
+    """The same order in a few dozen steps, each of which settles many points.
+
+    The order is by distance to the nearest earlier point. A point's is settled once no open point
+    that may yet precede it is nearer than that.
+    """
+    distances, index = jnp.diagonal(K)[:, None] + jnp.diagonal(K) - 2 * K, jnp.arange(len(K))
+
+    def settle(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        nearest, is_open = carry
+        precedes = jnp.where(index[:, None] < index, nearest[:, None] >= nearest, False)
+        precedes = (precedes | (nearest[:, None] > nearest)) & (distances < nearest)
+        waits = is_open & jnp.any(precedes & is_open[:, None], axis=0)
+        closer = jnp.where(precedes & (is_open & ~waits)[:, None], distances, nearest)
+        return closer.min(axis=0), waits
+
+    start = jnp.full_like(K[0], jnp.inf), jnp.ones(len(K), bool)
+    nearest = lax.while_loop(lambda carry: carry[1].any(), settle, start)[0]
+    return jnp.argsort(-nearest).astype(jnp.int32)
 
 
 def _greedy(schur: Array, observed: Array, count: int) -> tuple[Array, Array]:
