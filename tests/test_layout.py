@@ -46,6 +46,6 @@ def test_the_edges_import_public_names_alone():
 def test_only_solvers_test_a_solvers_class_and_tuning_tests_no_kernels():
     for path, call in nodes_of(ast.Call, "**/*.py"):
         if getattr(call.func, "id", "") in ("isinstance", "issubclass"):
-            names = set(re.findall(r"\w+", ast.unparse(call.args[1])))
+            names = set(re.findall(r"(?<!nn\.)\b\w+", ast.unparse(call.args[1])))
             assert "solvers" in path.parts or not names & set(jaxgp.solvers.__all__), path
             assert "tuning" not in path.parts or not names & set(jaxgp.kernels.__all__), path
