@@ -9,6 +9,7 @@ from jaxgp.inference.joint import log_joint_density
 from jaxgp.inference.laplace import Laplace
 from jaxgp.inference.objectives import log_posterior_density, loo_log_density
 from jaxgp.inference.posterior import Posterior, Prediction, posterior
+from jaxgp.inference.variational import Variational
 from jaxgp.model import GP
 from jaxgp.parameters import fixed, hyperparameter, param
 from jaxgp.transforms import log_prior, unconstrain
@@ -29,6 +30,7 @@ __all__ = [
     "Laplace",
     "Posterior",
     "Prediction",
+    "Variational",
     "acquisition",
     "extend",
     "fixed",

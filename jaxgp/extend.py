@@ -13,7 +13,7 @@ from jaxgp.functions import Function, frozen
 from jaxgp.inference.problems import prepared
 from jaxgp.inference.sites import Inference, Observations, Sites
 from jaxgp.kernels.outputs import stacked
-from jaxgp.likelihoods.base import arguments_of, each
+from jaxgp.likelihoods.base import each
 from jaxgp.modules import evolve
 from jaxgp.parameters import Mark, Marked, Parameterized, as_leaf, prefixed, slots
 from jaxgp.precision import Program, default_dtype, on_device, result_dtype
@@ -33,7 +33,6 @@ __all__ = [
     "Sites",
     "Traced",
     "Typical",
-    "arguments_of",
     "as_leaf",
     "as_points",
     "as_real",

@@ -17,7 +17,6 @@ from jaxgp.kernels import Derivatives, Kernel
 from jaxgp.kernels.base import flat_points
 from jaxgp.kernels.outputs import count_outputs, stacked
 from jaxgp.likelihoods import Gaussian, Likelihood
-from jaxgp.likelihoods.base import arguments_of
 from jaxgp.modules import evolve
 from jaxgp.noise import Interpolated
 from jaxgp.parameters import Parameterized, Point, hyperparameter
@@ -35,7 +34,7 @@ class GP(Parameterized):
         mean: A number, or a function of one point. `fixed(0.0)` is the textbook zero mean.
         solver: How to compute.
         likelihood: How y arises from f, if not with Gaussian noise.
-        inference: How such a likelihood is approximated. None is `Laplace()`.
+        inference: How such a likelihood is approximated. None is `Variational()`.
         dtype: What to compute in, whatever JAX's x64 flag and the data's dtype are. None is
             float64, but on a TPU float32, which is quicker and refuses what it cannot hold.
 
@@ -66,7 +65,7 @@ class GP(Parameterized):
         is_method = isinstance(self.inference, Parameterized) and hasattr(self.inference, "sites")
         if not (self.inference is None or is_method):
             raise TypeError(
-                f"inference must be an object such as jaxgp.Laplace(), but is {self.inference!r}."
+                f"inference must be Variational() or Laplace(), but is {self.inference!r}."
             )
         self.solver = protocols.suited_to(self.solver, self.kernel)
         if not self.likelihood.has_noise:
@@ -133,9 +132,9 @@ def admit(
         raise ValueError(f"{likelihood!r} has no noise, so it takes no y_var.")
 
     def check(y: np.ndarray, arguments: dict[str, Any]) -> None:
-        evolve(likelihood, **arguments).check(y)
+        likelihood.with_arguments(arguments).check(y)
 
-    arguments = arguments_of(likelihood) if arguments is None else arguments
+    arguments = likelihood.arguments() if arguments is None else arguments
     data = observe(X, y, y_var, mask, arguments, dtype=gp.compute_dtype, check=check)
     if data.shape:
         flat_points(gp.kernel, data.points())
@@ -157,7 +156,7 @@ def admit_tasks(gp: GP, X: Any, y: Any, y_var: Any, mask: Any) -> tuple[GP, Data
         return array.reshape(-1, *array.shape[2:])
 
     rows = [pooled(*item) for item in {"X": X, "y": y, "y_var": y_var, "mask": mask}.items()]
-    own = arguments_of(gp.likelihood) if isinstance(gp, GP) else {}
+    own = gp.likelihood.arguments() if isinstance(gp, GP) else {}
     model, data = admit(gp, *rows, arguments={name: pooled(name, v) for name, v in own.items()})  # type: ignore[misc]
     return model, jax.tree.map(lambda array: array.reshape(*X.shape[:2], -1), data)
 

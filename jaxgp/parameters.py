@@ -40,9 +40,11 @@ Role = Literal[
     "points",  # rows of x
     "mixing",  # y, of either sign, with a row for each output
     "real",  # any other number
+    "count",  # data: a whole number, from 0 up
+    "limit",  # data: y, or an infinity
     "weight",  # an array that has no mark, such as a network's
 ]
-_SIGNED = ("center", "anchor", "level", "slope", "points", "mixing", "real", "weight")
+_SIGNED = ("center", "anchor", "level", "slope", "points", "mixing", "real", "limit", "weight")
 # A small relative error in one of these can be a large one in the model.
 _LOCATIONS = ("period", "center", "anchor", "points", "real")
 _MAY_VANISH = ("variance", "noise", "slope_variance")
@@ -151,8 +153,12 @@ def hyperparameter(role: Role, *, per_column: bool = False) -> Any:
 
 def require_role(value: np.ndarray, role: Role, name: str) -> None:
     """Refuses a value that nothing with this role can have."""
-    require_finite(value, name, "")
-    if role in _MAY_VANISH:
+    require_finite(np.where(np.isinf(value), 0, value) if role == "limit" else value, name, "")
+    if role == "count":
+        require(
+            (value >= 0) & (value % 1 == 0), value, name, "It must be a whole number, from 0 up."
+        )
+    elif role in _MAY_VANISH:
         require(value >= 0, value, name, "A variance cannot be negative.")
     elif role not in _SIGNED:
         require(value > 0, value, name, "It must be positive.")

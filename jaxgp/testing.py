@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 
 import jaxgp
 from jaxgp import GP, kernels, solvers
-from jaxgp.extend import arguments_of, as_points, each, evolve, slots
+from jaxgp.extend import as_points, each, evolve, slots
 from jaxgp.likelihoods import Bernoulli, Likelihood
 
 
@@ -145,7 +145,7 @@ def check_likelihood(likelihood: Likelihood, y: Any) -> None:
     """
     y, latents = as_points(y, "y").astype(float), likelihood.latents
     X, ones = np.linspace(0, 3, len(y))[:, None], np.ones_like(y)
-    arguments = {name: a.reshape(-1, 1) * ones for name, a in arguments_of(likelihood).items()}
+    arguments = {name: a.reshape(-1, 1) * ones for name, a in likelihood.arguments().items()}
 
     def log_density(f: Any) -> Any:
         return each(likelihood, "log_density", arguments, y, f * ones, ones)

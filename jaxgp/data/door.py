@@ -48,7 +48,7 @@ def _check_values(X: AnyArray, y: AnyArray, y_var: AnyArray, mask: AnyArray, che
     y = seen(y, mask)
     arrays.require_finite(y, "y", "To skip such rows, pass mask=np.isfinite(y).")
     if isinstance(y, np.ndarray):
-        check(y)
+        check(y if mask is None else np.ma.array(y, mask=~np.broadcast_to(mask, y.shape)))
     if isinstance(y_var, np.ndarray):
         y_var = seen(y_var, mask)
         arrays.require_finite(y_var, "y_var")

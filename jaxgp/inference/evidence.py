@@ -1,5 +1,7 @@
 """The log marginal likelihood, and what is said when it cannot be found."""
 
+from typing import Any
+
 import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike, Float
@@ -7,7 +9,7 @@ from jaxtyping import ArrayLike, Float
 from jaxgp.data import Data
 from jaxgp.data.arrays import is_traced
 from jaxgp.data.rounding import USE_FLOAT64
-from jaxgp.inference.problems import approximate, inference_of
+from jaxgp.inference.problems import build_problem, inference_of, observations_of
 from jaxgp.kernels import Derivatives
 from jaxgp.kernels.derivatives import too_rough
 from jaxgp.model import GP, admit, smaller
@@ -33,10 +35,17 @@ def require_success(gp: GP, result: Array) -> None:
     raise ValueError(" Or else: ".join(causes))
 
 
+def evidence_from(gp: GP, data: Data, start: Any) -> tuple[Array, Any]:
+    """The evidence, by way of `Inference.evidence` if the likelihood is not Gaussian."""
+    regression = build_problem(gp, data)
+    if gp.is_gaussian:
+        return regression.evidence(), None
+    return inference_of(gp).evidence(regression, observations_of(gp, data), start)
+
+
 def evidence(gp: GP, data: Data) -> Array:
     """`log_marginal_likelihood` of data that is already checked."""
-    regression, sites = approximate(gp, data)
-    return regression.evidence() if sites is None else sites.evidence
+    return evidence_from(gp, data, None)[0]
 
 
 _evidence = Program(evidence, advise=smaller)
@@ -52,7 +61,8 @@ def log_marginal_likelihood(
 ) -> Float[Array, ""]:
     """log N(y; m(X), K + σ²I + diag(y_var)), the total over all points.
 
-    With another likelihood it is the `inference` method's, and with `Inducing` a lower bound. It
+    With another likelihood or `Inducing` it is a lower bound, the ELBO, unless by `Laplace()`.
+    It
     has derivatives of every order in `gp`, `X`, `y` and `y_var`. With the default solver it costs
     n³/3 flops, or n³ with its gradient.
 

@@ -60,9 +60,8 @@ def _at(regression: Layout, observations: Observations, f: Array, caution: Any =
     (g, W), likelihood = observations.derivatives(f), observations.likelihood
     if not likelihood.is_concave:
         W = jnp.maximum(W, caution * observations.apply("safe_curvature", f, observations.noise, W))
-    unit = lax.stop_gradient(observations.noise) if likelihood.has_noise else 1
     observed = observations.data.observed()
-    noise = jnp.where(observed, unit / jnp.maximum(W * unit, jnp.finfo(f.dtype).eps ** 1.5), 1)
+    noise = jnp.where(observed, 1 / jnp.maximum(W, observations.least_curvature()), 1)
     return regression.given(jnp.where(observed, f + g * noise, 0), noise)
 
 

@@ -106,6 +106,12 @@ class Layout(Module):
         """The state of each problem."""
         return self.solve(lambda solver, problem: solver.condition(problem))
 
+    def marginals(self) -> Callable[[Array, Array], Moments]:
+        """From any residual and noise to the posterior's means and variances at the rows."""
+        pooled = self.problem()
+        of_problem = protocols.marginals(self.solver_for(pooled), pooled)
+        return lambda residual, noise: self.by_row(self.given(residual, noise).each(of_problem))
+
     def by_row(self, results: Moments) -> Moments:
         """Gathers a pair of results that have a row for each of the data's."""
         return self.gather(results[0], len(self.X)), self.gather(results[1], len(self.X))

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgp.data import Data
-from jaxgp.inference.laplace import Laplace
 from jaxgp.inference.outputs import Layout, Separate, Stacked
 from jaxgp.inference.sites import Inference, Observations, Sites
+from jaxgp.inference.variational import Variational
 from jaxgp.kernels.outputs import count_outputs
 from jaxgp.model import GP
 from jaxgp.modules import evolve
@@ -62,7 +62,7 @@ def observations_of(gp: GP, data: Data) -> Observations:
 
 def inference_of(gp: GP) -> Inference:
     """The model's inference method, or the default."""
-    return gp.inference or Laplace()
+    return gp.inference or Variational()
 
 
 def approximate(gp: GP, data: Data) -> tuple[Layout, Sites | None]:

@@ -13,8 +13,7 @@ from jaxgp.inference.problems import approximate, build_problem, count_latents, 
 from jaxgp.inference.sites import Sites, cavities
 from jaxgp.kernels.base import terms
 from jaxgp.kernels.derivatives import along
-from jaxgp.likelihoods.base import each
-from jaxgp.linalg.streaming import map_rows
+from jaxgp.likelihoods.base import in_chunks
 from jaxgp.model import GP, smaller, squeezed
 from jaxgp.modules import Module, evolve
 from jaxgp.precision import Program, program
@@ -124,20 +123,11 @@ def predict(model: Conditioned, X: Array, full_cov: bool, include_noise: bool) -
     return _prediction(model, mean + _prior_mean(model, X), covariance)
 
 
-def _through_likelihood(model: Conditioned, method: str, arguments: dict, *columns: Array) -> Any:
-    """A likelihood's method for many points, a chunk at a time, since quadrature takes room."""
-
-    def of_rows(rows: Array) -> Any:
-        chunk = jax.tree.map(lambda array: array[rows], (arguments, *columns))
-        return each(model.prior.likelihood, method, *chunk)
-
-    width = 512 * count_latents(model.prior, model.data)
-    return map_rows(of_rows, jnp.arange(len(columns[0])), width)
-
-
 @Program
 def observation(model: Conditioned, X: Array, arguments: dict[str, Array]) -> Prediction:
-    found = _through_likelihood(model, "moments", arguments, *_latent(model, X), _noise(model, X))
+    found = in_chunks(
+        model.prior.likelihood, "moments", arguments, *_latent(model, X), _noise(model, X)
+    )
     return _prediction(model, *found)
 
 
@@ -146,7 +136,7 @@ def log_predictive(model: Conditioned, new: Data) -> Array:
     new = new.cleaned()
     noise = _noise(model, new.X) + (0 if new.y_var is None else new.y_var)
     columns = new.filled(new.y), *_latent(model, new.X), noise
-    densities = _through_likelihood(model, "log_predictive", new.arguments, *columns)
+    densities = in_chunks(model.prior.likelihood, "log_predictive", new.arguments, *columns)
     return squeezed(jnp.where(new.observed(), densities, 0))
 
 
@@ -212,7 +202,7 @@ def loo(model: Conditioned) -> Prediction:
         mean, variance = cavities(regression, state)
         seen = observations_of(model.prior, model.data)
         columns = mean + prior_mean, variance, seen.noise
-        moments = _through_likelihood(model, "moments", seen.data.arguments, *columns)
+        moments = in_chunks(model.prior.likelihood, "moments", seen.data.arguments, *columns)
     return _prediction(model, *(jnp.where(model.data.observed(), a, jnp.nan) for a in moments))
 
 

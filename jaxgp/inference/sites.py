@@ -4,15 +4,17 @@ Any solver can then regress on the sites (Wilkinson, Särkkä and Solin 2023).
 """
 
 import abc
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxgp.data import Data
 from jaxgp.inference.outputs import Layout
-from jaxgp.likelihoods.base import Likelihood, each
+from jaxgp.likelihoods.base import Likelihood, each, in_chunks
+from jaxgp.linalg.rows import winsorised
 from jaxgp.modules import Module
 from jaxgp.parameters import Parameterized
 from jaxgp.solvers import Problem, Query, State
@@ -34,10 +36,39 @@ class Observations(Module):
     mean: Array
     noise: Array
 
-    def apply(self, method: str, f: Array, *more: Array) -> Any:
+    @property
+    def y(self) -> Array:
+        """The observations. A density may fail on 0, so masked ones have another's value."""
+        return self.data.filled(self.data.y)
+
+    def apply(self, method: str | Callable, f: Array, *more: Array, over: Callable = each) -> Any:
         """A likelihood's method of y, f and then these, for each observation."""
-        y = self.data.filled(self.data.y)  # A user's density may fail on 0.
-        return each(self.likelihood, method, self.data.arguments, y, f + self.mean, *more)
+        return over(self.likelihood, method, self.data.arguments, self.y, f + self.mean, *more)
+
+    def rough_latents(self) -> Array:
+        """An f for each y on its own."""
+        latent = each(self.likelihood, "latent", self.data.arguments, self.y)
+        if self.likelihood.has_outliers:
+            latent = winsorised(latent, self.data.observed())
+        shape = len(latent), max(self.y.shape[1], self.likelihood.latents)
+        return jnp.broadcast_to(latent - self.mean, shape)
+
+    def expected(self, mean: Array, variance: Array) -> Array:
+        """E[log p(y | f)] for normal f, in the shape of y, and 0 where that is masked."""
+        values = self.apply("expected_log_density", mean, variance, self.noise, over=in_chunks)
+        return jnp.where(self.data.observed(), values, 0)
+
+    def expected_derivatives(self, mean: Array, variance: Array) -> tuple[Array, Array, Array]:
+        """That, and the expectations of both `derivatives`, from its slopes in the two moments."""
+        both = jax.value_and_grad(type(self.likelihood).expected_log_density, (2, 3))
+        value, slopes = self.apply(both, mean, variance, self.noise, over=in_chunks)
+        found = value, slopes[0], -2 * slopes[1]
+        return jax.tree.map(lambda a: jnp.where(self.data.observed(), a, 0), found)
+
+    def least_curvature(self) -> Array:
+        """The precision of a site that says nothing, so that its variance is finite."""
+        unit = lax.stop_gradient(self.noise) if self.likelihood.has_noise else 1
+        return jnp.finfo(self.noise.dtype).eps ** 1.5 / unit
 
     def log_densities(self, f: Array) -> Array:
         """log p(y | f), in the shape of y, and 0 where that is masked."""
@@ -76,6 +107,15 @@ class Inference(Parameterized):
     @abc.abstractmethod
     def sites(self, regression: Layout, observations: Observations) -> Sites:
         """The sites, found by regressions `given` trial ones."""
+
+    def start(self, observations: Observations) -> Any:
+        """What a search begins from, if a fit's evaluations can hand that on to each other."""
+
+    def evidence(
+        self, regression: Layout, observations: Observations, start: Any = None
+    ) -> tuple[Array, Any]:
+        """The evidence alone, and a start for a nearby model. With a `start`, it is for a fit."""
+        return self.sites(regression, observations).evidence, None
 
     @abc.abstractmethod
     def failure(self) -> str:

@@ -3,20 +3,36 @@
 from collections.abc import Callable
 from typing import Any, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxgp.functions import Function
 from jaxgp.likelihoods.base import Likelihood
 from jaxgp.modules import evolve
-from jaxgp.parameters import Point
+from jaxgp.parameters import Point, fixed
+from jaxgp.precision import usual_dtype
 
 
 class FromFunction(Likelihood):
-    """A user's log density."""
+    """A user's log density.
+
+    Attributes:
+        function: It, with its hyperparameters and its per-row arguments.
+        rows: The names of those that are per-row arguments.
+    """
 
     function: Function
+    rows: tuple[str, ...] = eqx.field(static=True, default=())
+
+    def arguments(self) -> dict[str, Any]:
+        return {name: self.function.parameters[name] for name in self.rows}
+
+    def with_arguments(self, arguments: dict[str, Any]) -> Self:
+        parameters = self.function.parameters | arguments
+        return evolve(self, function=evolve(self.function, parameters=parameters))
 
     def log_density(self, y: Array, f: Array, noise: Array) -> Array:
         return self.function(y, f)
@@ -32,20 +48,37 @@ class FromFunction(Likelihood):
 
     def traced(self, point: Point) -> Self:
         number = Point((), point.dtype)
-        return evolve(self, function=self.function.traced(number, number))
+        one = self.with_arguments(dict.fromkeys(self.rows, np.zeros((), point.dtype)))
+        return evolve(self, function=one.function.traced(number, number)).with_arguments(
+            self.arguments()
+        )
 
     def __repr__(self) -> str:
         return f"from_function({self.function!r})"
 
 
+def _per_row(function: Function) -> tuple[str, ...]:
+    """The names of the arrays whose shape the density takes on."""
+    shapes = {name: value.shape for name, value in function.parameters.items() if value.ndim}
+    if not shapes:
+        return ()
+    number = Point((), usual_dtype())
+    found = jax.eval_shape(function, number, number).shape
+    return tuple(name for name, shape in shapes.items() if shape == found)
+
+
 def from_function(log_density: Callable[..., Any], /, **hyperparameters: Any) -> Likelihood:
     """A likelihood from `log_density(y, f, **hyperparameters)`, where y and f are numbers.
 
-    Hyperparameters behave as in `kernels.from_function`.
+    Hyperparameters behave as in `kernels.from_function`. An array that would make the density an
+    array is a per-row argument, such as a number of trials: each row sees its own entry.
 
     >>> def exponential(y, f):
     ...     return -f - y * jnp.exp(-f)
     >>> jaxgp.GP(kernels.RBF(), likelihood=jaxgp.likelihoods.from_function(exponential)).likelihood
     from_function(exponential)
     """
-    return FromFunction(Function(log_density, hyperparameters, positive=True))
+    function = Function(log_density, hyperparameters, positive=True)
+    rows = _per_row(function)
+    held = {name: fixed(function.parameters[name]) for name in rows}
+    return FromFunction(Function(log_density, hyperparameters | held, positive=True), rows)

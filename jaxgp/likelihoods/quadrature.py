@@ -1,5 +1,6 @@
 """Expectations under a standard normal, of functions that may be far narrower or wider than it."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -12,6 +13,46 @@ from jaxgp.linalg.gaussian import LOG_2PI
 # The line is cut at these multiples of each width that matters, with a Gauss rule in each piece.
 _CUTS = np.sinh(np.linspace(-4, 4, 21))
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(8)
+# `normal_rule` has this Gauss rule on each side of a bend, out to this many deviations.
+_SIDE_NODES, _SIDE_WEIGHTS = np.polynomial.legendre.leggauss(28)
+_REACH = 7.5
+
+
+def normal_rule(mean: Array, variance: Array, bend: Array, width: Array) -> tuple[Array, Array]:
+    """Nodes and weights for expectations under N(mean, variance), of a function with one bend.
+
+    The nodes crowd towards the bend, down to its width, so that it may be far narrower than the
+    normal, or a kink. Gauss-Hermite's would step over it.
+    """
+    deviation = jnp.sqrt(variance + jnp.finfo(mean.dtype).tiny ** 0.25)
+    centre = jnp.clip((bend - mean) / deviation, -_REACH, _REACH)
+    scale = jnp.clip(width / deviation, 1e-4, _REACH)
+    ends = jnp.arcsinh((jnp.array([[-_REACH], [_REACH]], mean.dtype) - centre) / scale)
+    growth = jnp.exp(ends * (1 + _SIDE_NODES.astype(mean.dtype)) / 2).ravel()
+    z = centre + scale * (growth - 1 / growth) / 2
+    lengths = (ends * np.outer([-1, 1], _SIDE_WEIGHTS).astype(mean.dtype)).ravel()
+    weights = lengths * (growth + 1 / growth) * jnp.exp(-(z**2) / 2)
+    return mean + deviation * z, weights / weights.sum()
+
+
+@functools.cache
+def _sobol_normals(dimension: int, count: int) -> np.ndarray:
+    from scipy.stats import qmc  # It is slow to import, and seldom needed.
+
+    pairs = max(count // 2, 2 ** (2 * dimension).bit_length())
+    z = qmc.MultivariateNormalQMC(np.zeros(dimension), seed=0).random(pairs).T
+    values, vectors = np.linalg.eigh(z @ z.T / pairs)
+    z = vectors / np.sqrt(values) @ vectors.T @ z
+    return np.hstack([z, -z])
+
+
+def normal_draws(mean: Array, variance: Array, count: int) -> Array:
+    """At least `count` fixed quasi-random draws of independent normals, as columns.
+
+    They come in opposite pairs and have exactly the right covariance, so cubics are exact.
+    """
+    deviation = jnp.sqrt(variance + jnp.finfo(mean.dtype).tiny ** 0.25)
+    return mean[:, None] + deviation[:, None] * _sobol_normals(len(mean), count).astype(mean.dtype)
 
 
 def _edges(log_function: Callable[[Array], Array], peak: Array) -> Array:

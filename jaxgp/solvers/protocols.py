@@ -9,7 +9,7 @@ from jaxgp.kernels import Kernel
 from jaxgp.linalg.cholesky import draw
 from jaxgp.solvers.base import Solver
 from jaxgp.solvers.problem import Problem
-from jaxgp.solvers.state import Moments, State
+from jaxgp.solvers.state import Moments, Query, State, with_own_share
 
 # From a vector of hyperparameters to the problem that it describes.
 Family = Callable[[Array], Problem]
@@ -26,6 +26,11 @@ class Curvature(Protocol):
 @runtime_checkable
 class _Fits(Protocol):
     def fitted(self, problem: Problem) -> tuple[Array, Array]: ...
+
+
+@runtime_checkable
+class _HasMarginals(Protocol):
+    def marginals(self, problem: Problem) -> Callable[[Problem], Moments]: ...
 
 
 @runtime_checkable
@@ -61,6 +66,21 @@ def fitted(solver: Solver, problem: Problem) -> tuple[Array, Array]:
     white = problem.kernel.white(problem.X)[:, None]
     weights = (problem.residual - mean) / (problem.noise[:, None] + white)
     return mean + white * weights, problem.masked(weights.T).T
+
+
+def marginals(solver: Solver, problem: Problem) -> Callable[[Problem], Moments]:
+    """A function that gives the posterior's means and variances at the rows, `White` included.
+
+    It takes any problem with this one's kernel and X, so what depends on those is done only once.
+    """
+    if isinstance(solver, _HasMarginals):
+        return solver.marginals(problem)
+
+    def at_rows(problem: Problem) -> Moments:
+        mean, variance = solver.condition(problem).predict(problem, Query(problem.X))
+        return with_own_share(problem, mean, variance, problem.kernel.white(problem.X))
+
+    return at_rows
 
 
 def leave_one_out(solver: Solver, problem: Problem) -> Moments:

@@ -115,6 +115,16 @@ def left_out(residual: Array, weights: Array, precision: Array) -> Moments:
     return residual - weights / precision[:, None], 1 / precision
 
 
+def with_own_share(problem: Problem, mean: Array, variance: Array, own: Array) -> Moments:
+    """Moments at the rows, from those at new points in the same places.
+
+    `own` is the part of each prior variance that no other point shares, so only its row informs it.
+    """
+    kept = problem.noise / (problem.noise + own)
+    learned = (own / (problem.noise + own))[:, None] * (problem.residual - mean)
+    return mean + learned, kept * own + kept**2 * (variance - own)
+
+
 def least_variance(prior: Array) -> Array:
     """The rounding error of a variance that is a difference from this prior one."""
     return 4 * jnp.finfo(prior.dtype).eps * prior

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxgp import GP, log_prior
-from jaxgp.extend import Program, arguments_of, each, frozen, stacked
+from jaxgp.extend import Program, each, frozen, stacked
 from jaxgp.storage.archive import Refusal
 
 # Points also go these shares of the way from one row to the next, to show any lengthscale.
@@ -24,7 +24,7 @@ def _evaluate(gp: GP, X: Array) -> dict[str, Array]:
     kernel, rows = stacked(gp.kernel, X)
     y = jnp.tile(jnp.array([0.5, 1, 2], X.dtype), 3)[:, None]
     f = jnp.linspace(-0.7, 1.3, len(y) * gp.likelihood.latents, dtype=X.dtype).reshape(len(y), -1)
-    per_row = {name: value.ravel()[:1, None] for name, value in arguments_of(gp.likelihood).items()}
+    per_row = {name: value.ravel()[:1, None] for name, value in gp.likelihood.arguments().items()}
     found = {
         "kernel": kernel.square(rows),
         "likelihood": each(gp.likelihood, "log_density", per_row, y, f, jnp.ones_like(y)),

@@ -27,6 +27,7 @@ _REASONS = {
 _DIAGNOSTICS = {
     "gap": "that is a lower bound; an upper one is higher by",
     "residual": "residual of the conjugate gradients",
+    "natural_gradient_steps": "that is the ELBO; natural-gradient steps to it",
     "newton_steps": "Newton steps to the mode",
 }
 

@@ -25,12 +25,21 @@ _PAUSE = 0.2
 
 
 class OptimizerState(NamedTuple):
-    """One start's next point, how far it has come, and its best objective after each step."""
+    """One start's state.
+
+    Attributes:
+        point: The next to evaluate.
+        progress: How far it has come.
+        steps: How many evaluations it has had.
+        history: Its best objective after each.
+        sites: Those of its best point, from which the next evaluation's inference starts.
+    """
 
     point: Array
     progress: Progress
     steps: Array
     history: Array
+    sites: Any
 
 
 def _optimizer(objective: Objective) -> optax.GradientTransformationExtraArgs:
@@ -51,15 +60,16 @@ def init(objective: Objective, points: Array) -> OptimizerState:
     repeats = jnp.tril(jnp.all(points[:, None] == points, axis=2), -1).any(axis=1)
     steps = jnp.where(repeats, max_steps, 0).astype(jnp.int32)
     history = jnp.full((len(points), max_steps), jnp.nan, points.dtype)
-    return OptimizerState(points, jax.vmap(_optimizer(objective).init)(points), steps, history)
+    progress, sites = jax.vmap(lambda p: (_optimizer(objective).init(p), objective.first_sites(p)))(
+        points
+    )
+    return OptimizerState(points, progress, steps, history, sites)
 
 
 def _step(objective: Objective, state: OptimizerState) -> OptimizerState:
     """One evaluation, and the optimiser's answer to it."""
-    space, (value, gradient, curvature) = (
-        objective.space,
-        objective.evaluate(state.point, state.steps),
-    )
+    space = objective.space
+    value, gradient, curvature, sites = objective.evaluate(state.point, state.steps, state.sites)
     updates, progress = _optimizer(objective).update(
         gradient,
         state.progress,
@@ -72,7 +82,8 @@ def _step(objective: Objective, state: OptimizerState) -> OptimizerState:
     assert isinstance(progress, Progress)
     point = jnp.clip(state.point + updates, space.lower, space.upper)
     history = state.history.at[state.steps].set(-progress.loss)
-    return OptimizerState(point, progress, state.steps + 1, history)
+    sites = jax.tree.map(partial(jnp.where, value <= progress.loss), sites, state.sites)
+    return OptimizerState(point, progress, state.steps + 1, history, sites)
 
 
 def _due(stage: Stage, states: OptimizerState) -> Array:

@@ -1,6 +1,7 @@
 """The loss that one stage minimises, and its derivatives."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -9,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgp.data import Data
-from jaxgp.inference.evidence import evidence
-from jaxgp.inference.problems import build_problem
+from jaxgp.inference.evidence import evidence_from
+from jaxgp.inference.problems import build_problem, inference_of, observations_of
 from jaxgp.model import GP
 from jaxgp.transforms import withheld_log_prior
 from jaxgp.tuning.callbacks import Callbacks
@@ -50,41 +51,64 @@ class Objective(eqx.Module):
         """The model that is evaluated at a point."""
         return floored(self.space.decode(point), self.data, fixed_too=True)
 
-    def _summed(self, function: Callable[[Data], Any]) -> Any:
-        if not self.stage.options.has_tasks:
-            return function(self.data)
-        return jax.tree.map(lambda values: values.sum(axis=0), jax.vmap(function)(self.data))
+    def _by_task(self, function: Callable, *more: Any) -> Any:
+        """`function(data, *more)`, mapped over any tasks."""
+        return (jax.vmap(function) if self.stage.options.has_tasks else function)(self.data, *more)
 
-    def _value(self, gp: GP, step: Array) -> Array:
+    def _summed(self, values: Any) -> Any:
+        has_tasks = self.stage.options.has_tasks
+        return jax.tree.map(lambda array: array.sum(axis=0), values) if has_tasks else values
+
+    def first_sites(self, point: Array) -> Any:
+        """What the first evaluation's inference starts from, if it can be handed on."""
+        gp = self.model(point)
+        if gp.is_gaussian or not self.stage.options.is_default:
+            return None
+        return self._by_task(lambda data: inference_of(gp).start(observations_of(gp, data)))
+
+    def _value(self, gp: GP, step: Array, sites: Any) -> tuple[Array, Any]:
         options, objective = self.stage.options, self.callbacks.objective
         if objective is None or not options.has_objective:
-            return self._summed(lambda data: evidence(gp, data))
+            values, sites = self._by_task(partial(evidence_from, gp), sites)
+            return self._summed(values), sites
         key = (
             jax.random.fold_in(self.key, step)
             if self.key is not None and options.is_stochastic
             else None
         )
-        return self._summed(lambda data: objective(gp, data, key))
+        return self._summed(self._by_task(lambda data: objective(gp, data, key))), None
 
     def _prior(self, point: Array) -> Array:
         return jnp.asarray(
             withheld_log_prior(self.model(point), self.callbacks.priors), point.dtype
         )
 
+    def _loss(self, point: Array, step: Array, sites: Any) -> tuple[Array, Any]:
+        value, found = self._value(self.model(point), step, sites)
+        return -value - self._prior(point), None if sites is None else found
+
     def loss(self, point: Array, step: Array) -> Array:
         """Its value. A stochastic one is the same draw for all starts at one step."""
-        return -self._value(self.model(point), step) - self._prior(point)
+        return self._loss(point, step, None)[0]
 
-    def evaluate(self, point: Array, step: Array) -> tuple[Array, Array, Array | None]:
-        """The loss, its gradient, and its curvature if that is used."""
+    def evaluate(self, point: Array, step: Array, sites: Any) -> tuple[Array, Array, Any, Any]:
+        """The loss, its gradient, its curvature if that is used, and the next `sites`."""
         if not self.has_curvature:
-            return *jax.value_and_grad(self.loss)(point, step), None
+            (value, sites), gradient = jax.value_and_grad(self._loss, has_aux=True)(
+                point, step, sites
+            )
+            return value, gradient, None, sites
 
         def score(data: Data) -> tuple[Array, Array, Array]:
             regression = build_problem(self.space.template, data)
             return regression.score(lambda point: build_problem(self.model(point), data), point)
 
-        value, gradient, curvature = self._summed(score)
+        value, gradient, curvature = self._summed(self._by_task(score))
         prior, pull = jax.value_and_grad(self._prior)(point)
         diagonal = jax.grad(lambda point: jax.grad(self._prior)(point).sum())(point)
-        return -value - prior, -gradient - pull, curvature + jnp.diag(jnp.maximum(-diagonal, 0))
+        return (
+            -value - prior,
+            -gradient - pull,
+            curvature + jnp.diag(jnp.maximum(-diagonal, 0)),
+            None,
+        )

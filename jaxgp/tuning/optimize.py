@@ -55,7 +55,7 @@ class _Outcome(NamedTuple):
 
 @Program
 def _outcome(objective: Objective, states: OptimizerState) -> _Outcome:
-    space, data, (_, progress, steps, history) = objective.space, objective.data, leader(states)
+    space, data, (_, progress, steps, history, _) = objective.space, objective.data, leader(states)
     point = progress.best
     if not objective.stage.warm_rows:
         point = optimum(objective, point, progress.status == CONVERGED)

@@ -33,7 +33,7 @@ def require_solvable(gp: GP, data: Data) -> None:
 
 def _latent_moments(gp: GP, data: Data) -> tuple[Array, Array, Array]:
     """Rough latent values, and each one's centre and the deviation for the kernel to explain."""
-    latent = each(gp.likelihood, "latent", data.arguments, data.y)
+    latent = each(gp.likelihood, "latent", data.arguments, data.filled(data.y))
     latent = jnp.broadcast_to(latent, (len(latent), count_latents(gp, data)))
     if gp.likelihood.has_outliers:
         latent = winsorised(latent, data.observed())

@@ -28,13 +28,14 @@ from jaxgp.linalg.sweep import (
 
 
 @eqx.filter_custom_jvp
-def _inverse(matrix: Symmetric) -> tuple[Array, Array]:
+def inverted(matrix: Symmetric) -> tuple[Array, Array]:
+    """A⁻¹, and the jitter level."""
     return swept_into(whole_inverse, matrix, invert=True)
 
 
-@_inverse.def_jvp
-def _inverse_jvp(primals: tuple, tangents: tuple) -> tuple:
-    inverse, level = _inverse(*primals)
+@inverted.def_jvp
+def _inverted_jvp(primals: tuple, tangents: tuple) -> tuple:
+    inverse, level = inverted(*primals)
     change = tangent_entries(level, primals, tangents)
     return (inverse, level), (-matmul(matmul(inverse, change), inverse), jnp.zeros_like(level))
 
@@ -42,13 +43,13 @@ def _inverse_jvp(primals: tuple, tangents: tuple) -> tuple:
 @eqx.filter_custom_jvp
 def precisions(matrix: Symmetric, R: Array) -> tuple[Array, Array]:
     """The diagonal of A⁻¹, and A⁻¹R. Their derivative takes one more matrix product."""
-    inverse, _ = _inverse(matrix)
+    inverse, _ = inverted(matrix)
     return jnp.diagonal(inverse), matmul(inverse, R)
 
 
 @precisions.def_jvp
 def _precisions_jvp(primals: tuple, tangents: tuple) -> tuple:
-    inverse, level = _inverse(primals[0])
+    inverse, level = inverted(primals[0])
     weights = matmul(inverse, primals[1])
 
     def first_order(matrix: Symmetric, R: Array) -> tuple[Array, Array]:

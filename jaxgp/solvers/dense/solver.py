@@ -1,5 +1,7 @@
 """The exact solver: a Cholesky factorisation of the whole covariance matrix."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -13,6 +15,7 @@ from jaxgp.solvers.base import Cost, Solver
 from jaxgp.solvers.dense import information, kronecker
 from jaxgp.solvers.dense.block_cholesky import BlockCholesky, block_cholesky
 from jaxgp.solvers.dense.density import log_density, precisions
+from jaxgp.solvers.dense.marginals import marginals
 from jaxgp.solvers.expansion import KernelExpansion
 from jaxgp.solvers.limits import float32_limit
 from jaxgp.solvers.problem import Covariance, Problem
@@ -137,6 +140,10 @@ class Dense(Solver):
             symmetric=True,
         )
         return product(evolve(matrix, noise=0 * matrix.noise), weights, None).T, weights.T
+
+    def marginals(self, problem: Problem) -> Callable[[Problem], Moments]:
+        K = problem.kernel.square(problem.X)
+        return lambda problem: marginals(K, problem.noise, problem.residual, problem.mask)
 
     def score(self, family: Family, point: Array) -> tuple[Array, Array, Array]:
         def describe(point: Array) -> tuple[Covariance, Array]:

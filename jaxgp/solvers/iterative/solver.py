@@ -1,5 +1,6 @@
 """The matrix-free solver: conjugate gradients, and a stochastic log-determinant."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxgp.linalg.gaussian import normalise
-from jaxgp.linalg.primitives import inner, paired
+from jaxgp.linalg.primitives import inner, lengths, paired, whiten
 from jaxgp.linalg.products import product
 from jaxgp.modules import evolve
 from jaxgp.solvers.base import Cost, Resolution, Solver
@@ -28,9 +29,7 @@ from jaxgp.solvers.low_rank.gram import gram
 from jaxgp.solvers.low_rank.regression import precision_factor
 from jaxgp.solvers.problem import Covariance, Problem
 from jaxgp.solvers.protocols import Family
-from jaxgp.solvers.state import (
-    State,
-)
+from jaxgp.solvers.state import Moments, State, with_own_share
 
 
 def _least_noise(dtype: np.dtype) -> float:
@@ -195,6 +194,24 @@ class Iterative(Solver):
         matrix, _ = _floored(problem)
         weights, _ = self.solve(matrix, self._precondition(matrix)[0], problem.residual.T, None)
         return product(evolve(matrix, noise=0 * matrix.noise), weights, self.mesh).T, weights.T
+
+    def marginals(self, problem: Problem) -> Callable[[Problem], Moments]:
+        """Each variance would take a solve, so they are those of the preconditioner's low rank.
+
+        What that misses of a row's prior variance counts as the row's own, as in FITC.
+        """
+        matrix = problem.covariance()
+        basis, U, _ = nystrom(matrix, self.rank_for(len(matrix.X)))
+        features = whiten(U, basis(matrix.X).T)
+        own = jnp.maximum(matrix.kernel.diagonal(matrix.X) - lengths(features, 1), 0)
+
+        def at_rows(problem: Problem) -> Moments:
+            scaled = features.T * problem.masked(lax.rsqrt(problem.noise + own))
+            shared = lengths(whiten(precision_factor(inner(scaled, scaled)), features), 1)
+            mean = self.fitted(problem)[0]
+            return mean, with_own_share(problem, mean, shared + own, own)[1]
+
+        return at_rows
 
     def score(self, family: Family, point: Array) -> tuple[Array, Array, Array]:
         """The curvature is the average information, from a rough solve."""

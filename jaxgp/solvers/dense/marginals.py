@@ -1,0 +1,41 @@
+"""The posterior's means and variances at the data's own rows, from one inversion of A = K + S.
+
+Its covariance is B S, where B = K A⁻¹ = I - S A⁻¹. B's diagonal is taken from the first form, as
+the second cancels for a vague row.
+"""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgp.linalg.matrices import Explicit
+from jaxgp.linalg.primitives import matmul, row_sums
+from jaxgp.solvers.dense.density import inverted
+
+
+def _solved(K: Array, noise: Array, R: Array, mask: Array | None) -> tuple[Array, Array, Array]:
+    """A⁻¹, which is 0 in masked rows; A⁻¹R; and B's diagonal."""
+    inverse, _ = inverted(Explicit(K, jnp.diagonal(K) + noise, jnp.diagonal(K), mask))
+    inverse = inverse if mask is None else inverse * mask
+    return inverse, matmul(inverse, R), row_sums(inverse * K)
+
+
+@eqx.filter_custom_jvp
+def marginals(K: Array, noise: Array, R: Array, mask: Array | None) -> tuple[Array, Array]:
+    """It takes n³ flops. A derivative takes O(n²) in the noise or R, and one product in K."""
+    _, weights, own = _solved(K, noise, R, mask)
+    return matmul(K, weights), own * noise
+
+
+@marginals.def_jvp
+def _marginals_jvp(primals: tuple, tangents: tuple) -> tuple:
+    (K, noise, R, _), (dK, dnoise, dR, _) = primals, tangents
+    inverse, weights, own = _solved(*primals)
+    C = noise[:, None] * inverse
+    B = jnp.where(jnp.eye(len(K), dtype=bool), own, -C)
+    dnoise, dR = (jnp.zeros_like(a) if d is None else d for a, d in ((noise, dnoise), (R, dR)))
+    dmean, dvariance = matmul(B, dR - dnoise[:, None] * weights), matmul(B**2, dnoise)
+    if dK is not None:
+        dmean += matmul(C, matmul(dK, weights))
+        dvariance += row_sums(matmul(C, dK) * C)
+    return (matmul(K, weights), own * noise), (dmean, dvariance)
