@@ -3,7 +3,7 @@
 import importlib
 import types
 
-from jaxgp import kernels, likelihoods, means, noise, solvers
+from jaxgp import kernels, likelihoods, means, noise, solvers, svgp
 from jaxgp.inference.evidence import log_marginal_likelihood
 from jaxgp.inference.joint import log_joint_density
 from jaxgp.inference.laplace import Laplace
@@ -51,6 +51,7 @@ __all__ = [
     "posterior",
     "save",
     "solvers",
+    "svgp",
     "unconstrain",
 ]
 

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
+from scipy import special
 
 from jaxgp import Fit, Posterior, Prediction, likelihoods
 from jaxgp.extend import as_points
@@ -31,7 +32,8 @@ class _View:
         data = jax.device_get(posterior.data)
         if data.X.ndim > 2:
             raise ValueError("This is a batch. Pick one with jax.tree.map(lambda a: a[i], model).")
-        width, self.outputs = data.X.shape[1], data.y.shape[1]
+        classes = posterior.gp.likelihood.latents
+        width, self.outputs = data.X.shape[1], max(data.y.shape[1], classes)
         if columns not in (None, width):
             raise ValueError(
                 f"This plot is for {columns}-column inputs, but X has {width}. band and components "
@@ -42,15 +44,15 @@ class _View:
         self.posterior, self.output = posterior, output
 
         def entries(array: Any) -> np.ndarray:
-            return np.broadcast_to(array, data.y.shape)[:, output]
+            return np.broadcast_to(array, (len(data.y), self.outputs))[:, output]
 
         self.rows = np.flatnonzero(entries(data.observed()))
         if not self.rows.size:
             raise ValueError("mask is false everywhere, so there is nothing to plot.")
         self.X = data.X[self.rows].astype(float)
-        self.y = (entries(data.y.astype(float)) / entries(data.arguments.get("exposure", 1)))[
-            self.rows
-        ]
+        y = data.y == np.arange(classes) if classes > 1 else data.y
+        per = data.arguments.get("exposure", np.maximum(data.arguments.get("trials", 1), 1))
+        self.y = (entries(y.astype(float)) / entries(per))[self.rows]
         self.y_var = None if data.y_var is None else entries(data.y_var)[self.rows]
         self.names = posterior.columns or (("x",) if width == 1 else ("column 0", "column 1"))
 
@@ -63,12 +65,27 @@ class _View:
         """This output's mean and standard deviation."""
         return self.pick(prediction.mean), np.sqrt(self.pick(prediction.variance))
 
-    def response(self, f: np.ndarray) -> np.ndarray:
-        """The mean of y at latent values: a probability, a rate, or else those values."""
+    def response(self, f: Any) -> np.ndarray:
+        """This output's mean of y at all the latent values: a probability, a rate, or its own."""
         likelihood = self.posterior.gp.likelihood
-        if isinstance(likelihood, likelihoods.Bernoulli):
-            return np.exp(-np.logaddexp(0, -f))
-        return np.exp(f) if isinstance(likelihood, likelihoods.Poisson) else f
+        if isinstance(likelihood, likelihoods.Categorical):
+            return self.pick(special.softmax(f, axis=-1))
+        if isinstance(likelihood, likelihoods.Bernoulli | likelihoods.Binomial):
+            return special.expit(self.pick(f))
+        is_log = isinstance(
+            likelihood, likelihoods.Poisson | likelihoods.NegativeBinomial | likelihoods.Gamma
+        )
+        return np.exp(self.pick(f)) if is_log else self.pick(f)
+
+    def interval(self, prediction: Prediction, coverage: float) -> np.ndarray:
+        """The median of the `response`, and the ends of its central interval."""
+        mean, deviation = np.asarray(prediction.mean), np.sqrt(prediction.variance)
+        reach = _reach(coverage)
+        if self.posterior.gp.likelihood.latents == 1:
+            return self.response(mean + np.multiply.outer([0, -reach, reach], deviation))
+        draws = np.random.default_rng(0).normal(size=(1000, 1, self.outputs))
+        shares = [0.5, (1 - coverage) / 2, (1 + coverage) / 2]
+        return np.quantile(self.response(mean + deviation * draws), shares, axis=0)
 
     def grid(self, column: int, count: int) -> np.ndarray:
         """Even points that reach a little past the data."""
@@ -128,17 +145,16 @@ def band(
         key: Their random key.
         coverage: The probability within the band, and within the error bars of any `y_var`.
         include_noise: Make the band that of a new observation.
-        output: Which column of y.
+        output: Which column of y, or which class.
     """
     view, reach = _View(model, output, columns=1), _reach(coverage)
     x = view.line(X)
-    mean, deviation = view.moments(view.posterior.predict(x, include_noise=include_noise))
+    curves = view.interval(view.posterior.predict(x, include_noise=include_noise), coverage)
     (axes,) = _axes(ax)
-    curves = view.response(mean + np.outer([0, -reach, reach], deviation))
     colour = _ribbon(axes, x, curves[0], curves[1], curves[2], coverage)
     if draws:
         paths = view.posterior.sample(jax.random.key(0) if key is None else key, x, draws)
-        lines = axes.plot(x, view.response(view.pick(paths)).T, color=colour, lw=0.6, alpha=0.6)
+        lines = axes.plot(x, view.response(paths).T, color=colour, lw=0.6, alpha=0.6)
         lines[0].set_label("draws")
     bars = None if view.y_var is None else reach * np.sqrt(view.y_var)
     size = np.clip(60 / np.sqrt(len(view.y)), 1, 5)

@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxgp import GP, Fit, Posterior, initialize, kernels, optimize_hyperparams, posterior
 from jaxgp.extend import as_real, column_names, evolve, padded_size, slots
-from jaxgp.likelihoods import Bernoulli
+from jaxgp.likelihoods import Bernoulli, Categorical
 from jaxgp.solvers import Solver
 
 # float32 is left as it is, so that times which it has merged can be refused.
@@ -42,10 +42,6 @@ def _is_plain(array: Any, axes: int) -> bool:
     return is_floats and array.size > 0 and np.isfinite(array).all()
 
 
-def _posterior(result: Fit | Posterior) -> Posterior:
-    return result.posterior if isinstance(result, Fit) else result
-
-
 class _Estimator(BaseEstimator):
     """What the estimators share."""
 
@@ -55,6 +51,19 @@ class _Estimator(BaseEstimator):
     max_steps: int
     restarts: int
     random_state: Any
+    result_: Fit | Posterior
+
+    @property
+    def posterior_(self) -> Posterior:
+        return self.result_.posterior if isinstance(self.result_, Fit) else self.result_
+
+    @property
+    def kernel_(self) -> kernels.Kernel:
+        return self.result_.gp.kernel
+
+    @property
+    def log_marginal_likelihood_value_(self) -> float:
+        return float(self.result_.log_marginal_likelihood)
 
     def _training_set(self, X: Any, y: Any, **checks: Any) -> tuple[np.ndarray, np.ndarray]:
         """Checks X and y, and records the features."""
@@ -152,14 +161,8 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         """Fits X of shape `(n, d)` to y of shape `(n,)` or `(n, p)`, with known noise `y_var`."""
         X, y = self._training_set(X, y, multi_output=True, y_numeric=True)
         model = {"noise_variance": self.noise_variance, "mean": self.mean}
-        result = self.result_ = self._learn(X, y, y_var, **model)
-        self.kernel_ = result.gp.kernel
-        self.log_marginal_likelihood_value_ = float(result.log_marginal_likelihood)
+        self.result_ = self._learn(X, y, y_var, **model)
         return self
-
-    @property
-    def posterior_(self) -> Posterior:
-        return _posterior(self.result_)
 
     def predict(
         self,
@@ -193,17 +196,14 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
 
 
 class GPClassifier(ClassifierMixin, _Estimator):
-    """Gaussian-process classification by Laplace's approximation, on raw data with no scaler.
+    """Gaussian-process classification on raw data, with no scaler.
 
-    More than two classes are fitted one against the rest. The arguments are `GPRegressor`'s.
+    Two classes have the `Bernoulli` likelihood, and more have `Categorical`. The arguments are
+    `GPRegressor`'s, with `GP`'s `inference` in place of the noise, and so are the attributes.
 
     Attributes:
         classes_: The labels, in order.
-        results_: The `Fit` of each class, or of the second if there are two. Without `optimize`,
-            the `Posterior`.
-        log_marginal_likelihood_value_: The mean of their evidences.
-        n_features_in_: The number of columns.
-        feature_names_in_: Their names, if X was a data frame.
+        results_: A list of the one `result_`.
     """
 
     def __init__(
@@ -211,6 +211,7 @@ class GPClassifier(ClassifierMixin, _Estimator):
         kernel: kernels.Kernel | None = None,
         *,
         mean: Any = None,
+        inference: Any = None,
         solver: Solver | None = None,
         optimize: bool = True,
         max_steps: int = 500,
@@ -219,6 +220,7 @@ class GPClassifier(ClassifierMixin, _Estimator):
     ):
         self.kernel = kernel
         self.mean = mean
+        self.inference = inference
         self.solver = solver
         self.optimize = optimize
         self.max_steps = max_steps
@@ -232,26 +234,20 @@ class GPClassifier(ClassifierMixin, _Estimator):
         classes, codes = np.unique(y, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"y has only one class, {classes[0]!r}. At least two are needed.")
-        self.classes_, self.results_ = (
-            classes,
-            [
-                self._learn(X, codes == code, mean=self.mean, likelihood=Bernoulli())
-                for code in range(len(classes) == 2, len(classes))
-            ],
-        )
-        evidences = [float(result.log_marginal_likelihood) for result in self.results_]
-        self.log_marginal_likelihood_value_ = float(np.mean(evidences))
+        likelihood = Bernoulli() if len(classes) == 2 else Categorical(len(classes))
+        model = {"mean": self.mean, "likelihood": likelihood, "inference": self.inference}
+        self.classes_, self.result_ = classes, self._learn(X, codes, **model)
         return self
 
+    @property
+    def results_(self) -> list[Fit | Posterior]:
+        return [self.result_]
+
     def predict_proba(self, X: Any) -> np.ndarray:
-        """The probability of each class, averaged over the latent function, as `(m, classes)`."""
+        """The probability of each class, averaged over the latent functions, as `(m, classes)`."""
         X = self._test_points(X)
-        found = [
-            _posterior(result).predict_observation(_padded(X)).mean for result in self.results_
-        ]
-        odds = np.stack(found, axis=1)[: len(X)]
-        odds = np.c_[1 - odds, odds] if len(found) == 1 else odds
-        return odds / odds.sum(axis=1, keepdims=True)
+        found = np.array(self.posterior_.predict_observation(_padded(X)).mean)[: len(X)]
+        return np.c_[1 - found, found] if found.ndim == 1 else found
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable class."""

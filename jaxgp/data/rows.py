@@ -1,5 +1,7 @@
 """Observations once they have passed the door."""
 
+import itertools
+import math
 from typing import Any
 
 import equinox as eqx
@@ -61,6 +63,17 @@ class Data(Module):
         values, mask = jnp.broadcast_arrays(values, self.observed())
         seen = jnp.max(values, where=mask, initial=-jnp.inf)
         return jnp.where(mask, values, jnp.where(mask.any(), seen, 1))
+
+    def batch(self, start: Array | int, size: int) -> tuple["Data", Array]:
+        """`size` rows from the row `start` on, and the start of the next such batch.
+
+        A golden-ratio stride visits every row once an epoch. So it needs no permutation in memory,
+        and each batch is spread evenly over rows that are sorted.
+        """
+        n = len(self.X)
+        stride = next(k for k in itertools.count(round(0.618034 * n)) if math.gcd(k, n) == 1)
+        rows = (start + jnp.asarray(np.arange(size + 1) * stride % n, jnp.int32)) % n
+        return jax.tree.map(lambda array: array[rows[:-1]], self), rows[-1]
 
     def padded(self, rows: int) -> "Data":
         """The data with masked rows added at the end, to make `rows` in all."""

@@ -63,6 +63,10 @@ class Layout(Module):
         """A random key for each problem."""
         return key
 
+    def shares(self, means: Array, spreads: Array) -> Moments:
+        """Those of `each`, from a mean and a spread for each column of `problem`."""
+        return means, spreads[0]
+
     def points(self, X: Array) -> Array:
         """Test points as the problems have them."""
         return X
@@ -135,6 +139,9 @@ class Separate(Layout):
 
     def keys(self, key: Array) -> Array:
         return jax.random.split(key, self.residual.shape[1])
+
+    def shares(self, means: Array, spreads: Array) -> Moments:
+        return means[:, None], spreads
 
     def gather(self, values: Array, *leading: int) -> Array:
         return jnp.moveaxis(values, 0, -1).reshape(*leading, len(values))

@@ -17,16 +17,17 @@ from jaxgp.data.padding import at_shared_size, on_host
 from jaxgp.functions import Code, code_of, frozen, thawed
 from jaxgp.inference import programs
 from jaxgp.inference.evidence import has_failed, require_success
+from jaxgp.inference.minibatch import InducingValues
 from jaxgp.inference.problems import count_latents
 from jaxgp.inference.programs import Conditioned, Prediction
 from jaxgp.kernels.base import terms
 from jaxgp.kernels.derivatives import require_smooth, too_rough
 from jaxgp.likelihoods.base import new_arguments
-from jaxgp.linalg import meshes
+from jaxgp.linalg import boundary, meshes
 from jaxgp.model import GP, admit, count
 from jaxgp.modules import Module, assemble, evolve, pytree_method
 from jaxgp.parameters import as_given
-from jaxgp.precision import Program, exemplar, for_caller, has_x64, is_bare, to_host
+from jaxgp.precision import Program, exemplar, for_caller, has_x64, is_bare, on_device, to_host
 from jaxgp.solvers import PathwiseUpdate
 
 # So that a function that returns one can be exported.
@@ -76,11 +77,16 @@ class Posterior(Conditioned):
 
     @staticmethod
     def from_data(
-        gp: GP, data: Data, size: Any = None, columns: tuple[str, ...] | None = None
+        gp: GP,
+        data: Data,
+        size: Any = None,
+        columns: tuple[str, ...] | None = None,
+        values: InducingValues | None = None,
     ) -> "Posterior":
         """A model conditioned on the `data`, `size` and `columns` of a posterior, or of a batch.
 
-        The data is not checked again, as `posterior` would check it.
+        The data is not checked again, as `posterior` would check it. One that was learned from
+        minibatches also needs its `solution.values`.
         """
         dtype, X, mask = gp.compute_dtype, data.X, data.mask
         if X.ndim == 2:
@@ -91,7 +97,11 @@ class Posterior(Conditioned):
             freeze = jax.vmap(freeze)
         with jax.enable_x64(has_x64(dtype)):
             model = freeze(gp)
-        result = condition(model, code_of(gp), evolve(data, mask=mask), None, None, columns, ())
+        parts = model, code_of(gp), evolve(data, mask=mask)
+        if values is None:
+            result = condition(*parts, None, None, columns, ())
+        else:
+            result = from_values(*parts[:2], placed(parts[2]), values, columns, ())
         require_success(gp, result.solution.evidence)
         return evolve(result, used=None if size is None else jnp.asarray(size))
 
@@ -115,7 +125,8 @@ class Posterior(Conditioned):
         """How good an approximation is. It is empty for exact inference.
 
         `Inducing` gives the `gap` to an upper bound on the evidence; `Iterative` its `residual`,
-        `iterations` and `converged`; and a non-Gaussian likelihood `newton_steps` and `converged`.
+        `iterations` and `converged`; `Variational` its `natural_gradient_steps` and `converged`;
+        and `Laplace` its `newton_steps` and `converged`.
         """
         return for_caller(self.solution.diagnostics, self.exemplar)
 
@@ -179,6 +190,16 @@ class Posterior(Conditioned):
             require_success(self.prior, jax.tree.leaves(result)[-1])
         return result
 
+    def _with_moments(self, result: Prediction, means: Array) -> Prediction:
+        """Raises in a bare call if the moments of y could not be found from a user's density."""
+        if not self.prior.is_gaussian and has_failed(means):
+            raise ValueError(
+                f"The mean of y cannot be found from {self.gp.likelihood!r}, whose density does "
+                "not sum to 1. Include its normalising constant, or subclass Likelihood and define "
+                "conditional_moments."
+            )
+        return result
+
     def _observe(self, X: Any, y: Any, y_var: Any, mask: Any, arguments: dict) -> Data:
         """New rows, checked against the old. One row may be given without its axis."""
         points, y = arrays.as_real(arrays.in_order(X, self.columns), "X"), arrays.as_real(y, "y")
@@ -235,7 +256,9 @@ class Posterior(Conditioned):
 
     @_by_rows
     def predict_observation(self, X: ArrayLike | None = None, **arguments: ArrayLike) -> Prediction:
-        """The mean and variance of a new y, under any likelihood. For labels, the mean is P(1).
+        """The mean and variance of a new y, under any likelihood.
+
+        For two labels the mean is P(1), and with `Categorical` each class's probability.
 
         A per-row argument of the likelihood, such as `exposure=`, is as given here, or else the
         likelihood's own if that is one number, or else its default.
@@ -243,7 +266,8 @@ class Posterior(Conditioned):
         points = self._locate(X)
         found = new_arguments(self.prior.likelihood, arguments, required=False)
         found = as_arguments(found, len(points), self.data.y.shape[1], points.dtype)
-        return self._checked(self._at(programs.observation, (points, found), given=(X,)))
+        result = self._checked(self._at(programs.observation, (points, found), given=(X,)))
+        return self._with_moments(result, result.mean)
 
     @_by_rows
     def log_predictive_density(
@@ -309,9 +333,12 @@ class Posterior(Conditioned):
         Masked rows are NaN. So are spare rows, which are kept only when the posterior is traced.
         """
         found = self._run(programs.loo)
-        if self.prior.solver.cost.iterates:
-            variance = found.variance.reshape(self.data.y.shape)
-            self._checked(jnp.where(self.data.observed(), variance, 0))
+        is_checked = self.prior.solver.cost.iterates or not self.prior.is_gaussian
+        if is_checked and not arrays.is_traced(found):
+            seen, variance = map(to_host, (self.data.observed(), found.variance))
+            self._with_moments(
+                found, self._checked(np.where(seen, variance.reshape(len(seen), -1), 0))
+            )
         return Prediction(*map(self._in_use, found))
 
     @pytree_method
@@ -375,6 +402,32 @@ def condition(
     )
     kind = exemplar(data.X.shape[:-2], *given)
     return assemble(Posterior, **vars(found), used=size, columns=columns, exemplar=kind, code=code)
+
+
+def placed(data: Data) -> Data:
+    """The data on the device, with no copy on the way."""
+    if not is_bare():
+        return on_device(data, data.X.dtype)
+    with boundary.settings(has_x64(data.X.dtype)):
+        return jax.tree.map(
+            lambda a: a if isinstance(a, Array) else jax.device_put(a, may_alias=False), data
+        )
+
+
+def from_values(
+    gp: GP,
+    code: Code,
+    data: Data,
+    values: InducingValues,
+    columns: tuple[str, ...] | None,
+    given: tuple,
+    *,
+    refine: bool = False,
+) -> Posterior:
+    """`condition`, for `placed` data and the posterior of the inducing values."""
+    prior, solution = programs.from_values(gp.compute_dtype, gp, data, values, refine)
+    fields = {"used": None, "columns": columns, "exemplar": exemplar((), *given), "code": code}
+    return assemble(Posterior, prior=prior, data=data, solution=solution, **fields)
 
 
 def posterior(

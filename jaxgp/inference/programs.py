@@ -8,6 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgp.data import Data
+from jaxgp.inference import minibatch
+from jaxgp.inference.minibatch import InducingValues
+from jaxgp.inference.natural_gradient import as_observations, sites_for
 from jaxgp.inference.outputs import Layout
 from jaxgp.inference.problems import approximate, build_problem, count_latents, observations_of
 from jaxgp.inference.sites import Sites, cavities
@@ -29,13 +32,17 @@ class Prediction(NamedTuple):
 
 
 class Solution(NamedTuple):
-    """What conditioning finds: the solver's state, any sites, and how it went over all outputs."""
+    """What conditioning finds: the solver's state, any sites, and how it went over all outputs.
+
+    A posterior that was learned from minibatches has `values` in place of sites.
+    """
 
     state: State
     sites: tuple[Array, Array] | None
     evidence: Array
     jitter: Array
     diagnostics: dict[str, Array]
+    values: InducingValues | None = None
 
 
 def _solution(state: State, sites: Sites | None) -> Solution:
@@ -96,7 +103,8 @@ def _moments(model: Conditioned, query: Query, prior_mean: Array | float = 0.0) 
     return mean + prior_mean, jnp.broadcast_to(variance, mean.shape)
 
 
-def _latent(model: Conditioned, X: Array) -> Moments:
+def latent_moments(model: Conditioned, X: Array) -> Moments:
+    """The means and variances of f, both as `(m, p)`."""
     return _moments(model, Query(X), _prior_mean(model, X))
 
 
@@ -112,7 +120,7 @@ def mean(model: Conditioned, X: Array) -> Array:
 def predict(model: Conditioned, X: Array, full_cov: bool, include_noise: bool) -> Prediction:
     noise = _noise(model, X) if include_noise else jnp.zeros_like(X[:, :1])
     if not full_cov:
-        mean, variance = _latent(model, X)
+        mean, variance = latent_moments(model, X)
         return _prediction(model, mean, variance + noise)
     mean, covariance = _regression(model).predict(model.solution.state, Query(X, full_cov=True))
     noise = jnp.broadcast_to(noise, mean.shape)
@@ -126,7 +134,7 @@ def predict(model: Conditioned, X: Array, full_cov: bool, include_noise: bool) -
 @Program
 def observation(model: Conditioned, X: Array, arguments: dict[str, Array]) -> Prediction:
     found = in_chunks(
-        model.prior.likelihood, "moments", arguments, *_latent(model, X), _noise(model, X)
+        model.prior.likelihood, "moments", arguments, *latent_moments(model, X), _noise(model, X)
     )
     return _prediction(model, *found)
 
@@ -135,7 +143,7 @@ def observation(model: Conditioned, X: Array, arguments: dict[str, Array]) -> Pr
 def log_predictive(model: Conditioned, new: Data) -> Array:
     new = new.cleaned()
     noise = _noise(model, new.X) + (0 if new.y_var is None else new.y_var)
-    columns = new.filled(new.y), *_latent(model, new.X), noise
+    columns = new.filled(new.y), *latent_moments(model, new.X), noise
     densities = in_chunks(model.prior.likelihood, "log_predictive", new.arguments, *columns)
     return squeezed(jnp.where(new.observed(), densities, 0))
 
@@ -194,13 +202,17 @@ def components(model: Conditioned, X: Array) -> list[Prediction]:
 def loo(model: Conditioned) -> Prediction:
     regression, state = _regression(model), model.solution.state
     prior_mean = _prior_mean(model, regression.X)
-    if model.solution.sites is None:
+    if model.prior.is_gaussian:
         found = regression.each(lambda problem, state: state.leave_one_out(problem), state)
         mean, variance = regression.by_row(found)
         moments = mean + prior_mean, jnp.broadcast_to(variance, mean.shape)
     else:
-        mean, variance = cavities(regression, state)
         seen = observations_of(model.prior, model.data)
+        if model.solution.sites is None:
+            mean, variance = _moments(model, Query(regression.X))
+            sites = sites_for(seen, mean, *seen.expected_derivatives(mean, variance)[1:])
+            regression = regression.given(*as_observations(sites))
+        mean, variance = cavities(regression, state)
         columns = mean + prior_mean, variance, seen.noise
         moments = in_chunks(model.prior.likelihood, "moments", seen.data.arguments, *columns)
     return _prediction(model, *(jnp.where(model.data.observed(), a, jnp.nan) for a in moments))
@@ -218,6 +230,21 @@ def _conditioned(gp: GP, data: Data, capacity: int) -> Conditioned:
 def condition(gp: GP, data: Data, used: Any, capacity: int) -> tuple[Conditioned, Array | None]:
     """The model, the data and `used` come back on the device. They may be a batch."""
     return _conditioned(gp, data, capacity), used
+
+
+first_values = Program(minibatch.init, advise=_smaller)
+
+
+@program(static=(3,), advise=_smaller)
+def from_values(gp: GP, data: Data, values: InducingValues, refine: bool) -> tuple[GP, Solution]:
+    """`condition`, with the posterior of the inducing values given. It does not copy the data."""
+    values = InducingValues.of(values.order, values.mean, values.precision)
+    if refine:
+        values, evidence = minibatch.refined(gp, values, data)
+    else:
+        evidence = minibatch.elbo(gp, values, data)
+    state = minibatch.solver_state(gp, values, data.batch(0, 1)[0])
+    return gp, Solution(state, None, evidence, jnp.zeros_like(evidence), {}, values)
 
 
 @program(static=(3,), advise=_smaller)

@@ -17,7 +17,7 @@ from jaxgp.likelihoods.base import Likelihood, each, in_chunks
 from jaxgp.linalg.rows import winsorised
 from jaxgp.modules import Module
 from jaxgp.parameters import Parameterized
-from jaxgp.solvers import Problem, Query, State
+from jaxgp.solvers import Problem, Query, State, protocols
 from jaxgp.solvers.state import Moments
 
 
@@ -128,8 +128,9 @@ def cavities(regression: Layout, state: State) -> Moments:
     def of_problem(problem: Problem, state: State) -> Moments:
         mean, variance = state.predict(problem, Query(problem.X))
         white = problem.kernel.white(problem.X)
-        gain = (variance - white) / (problem.noise + 2 * white - variance)
+        shared = variance - white - protocols.missed(problem, state)
+        gain = shared / (problem.noise + white - shared)
         shift = gain[:, None] * (problem.residual - mean)
-        return mean - shift, variance + gain * (variance - white)
+        return mean - shift, variance + gain * shared
 
     return regression.by_row(regression.each(of_problem, state))

@@ -49,12 +49,14 @@ class Likelihood(Parameterized):
         has_noise: Whether y is f plus an error whose scale is the model's `noise_variance`.
         is_concave: Whether the log density is concave in f, which makes inference quicker.
         has_outliers: Whether a few y may lie far from f, and so must not set a fit's scales.
+        overdispersion: If its variance follows from its mean: what to do when y scatters more.
     """
 
     latents: ClassVar[int] = 1
     has_noise: ClassVar[bool] = False
     is_concave: ClassVar[bool] = False
     has_outliers: ClassVar[bool] = True
+    overdispersion: ClassVar[str] = ""
 
     @abc.abstractmethod
     def log_density(self, y: Array, f: Array, noise: Array) -> Array:

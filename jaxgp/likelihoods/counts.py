@@ -72,6 +72,8 @@ class Poisson(_Rate):
         exposure: One number, or one for each row of the data. It is never tuned.
     """
 
+    overdispersion: ClassVar[str] = "Use NegativeBinomial(), or add kernels.White()."
+
     def log_density(self, y: Array, f: Array, noise: Array) -> Array:
         # About f = log y, since y f and log y! cancel for large counts.
         count = jnp.maximum(y, 1)
@@ -117,6 +119,7 @@ class Binomial(Likelihood):
 
     is_concave: ClassVar[bool] = True
     has_outliers: ClassVar[bool] = False
+    overdispersion: ClassVar[str] = "Add kernels.White()."
 
     trials: Array = per_row("count", 1.0)
 

@@ -1,4 +1,4 @@
-"""The Cholesky factor, with jitter where it needs any, and a derivative rule of its own."""
+"""The Cholesky factor and the inverse, with any jitter that they need, and derivative rules."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +14,7 @@ from jaxgp.linalg.primitives import matmul, whiten
 from jaxgp.linalg.sweep import (
     factor_rows,
     sweep,
+    whole_inverse,
 )
 
 
@@ -54,6 +55,19 @@ def cholesky(matrix: Symmetric) -> tuple[Array, Array]:
     """The upper factor U of UᵀU = A + jitter · I, and the jitter, which is 0 if none was needed."""
     U, level = _cholesky(matrix)
     return U, level * matrix.scale()
+
+
+@eqx.filter_custom_jvp
+def inverted(matrix: Symmetric) -> tuple[Array, Array]:
+    """A⁻¹, and the jitter level."""
+    return swept_into(whole_inverse, matrix, invert=True)
+
+
+@inverted.def_jvp
+def _inverted_jvp(primals: tuple, tangents: tuple) -> tuple:
+    inverse, level = inverted(*primals)
+    change = tangent_entries(level, primals, tangents)
+    return (inverse, level), (-matmul(matmul(inverse, change), inverse), jnp.zeros_like(level))
 
 
 def log_determinant(U: Array) -> Array:

@@ -24,6 +24,20 @@ class Curvature(Protocol):
 
 
 @runtime_checkable
+class Minibatches(Protocol):
+    """A solver whose posterior is that of m weights, a priori N(0, I), whatever the rows are."""
+
+    def order(self, problem: Problem) -> Array:
+        """What else fixes the meaning of the weights, while the hyperparameters move."""
+
+    def features(self, problem: Problem, order: Array) -> Callable[[Array], Array]:
+        """From t points to what the weights multiply there, of shape `(m, t)`."""
+
+    def state(self, problem: Problem, order: Array, mean: Array, precision: Array) -> State:
+        """The state whose weights have this mean, with a row for each output, and precision."""
+
+
+@runtime_checkable
 class _Fits(Protocol):
     def fitted(self, problem: Problem) -> tuple[Array, Array]: ...
 
@@ -51,6 +65,11 @@ class _Adapts(Protocol):
 @runtime_checkable
 class _Extends(Protocol):
     def extended(self, problem: Problem, start: Array, count: int) -> State: ...
+
+
+@runtime_checkable
+class _Misses(Protocol):
+    def missed(self, problem: Problem) -> Array: ...
 
 
 @runtime_checkable
@@ -106,6 +125,11 @@ def extended(solver: Solver, problem: Problem, state: State, start: Array, count
     if isinstance(state, _Extends):
         return state.extended(problem, start, count)
     return solver.condition(problem)
+
+
+def missed(problem: Problem, state: State) -> Array:
+    """The part of each row's prior variance, besides `White`'s, that no data can reduce."""
+    return state.missed(problem) if isinstance(state, _Misses) else 0 * problem.noise
 
 
 def weight_posterior(problem: Problem, state: State) -> Moments:

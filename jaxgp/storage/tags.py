@@ -5,12 +5,25 @@ argument needs a default, and anything more needs a new version with a migration
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxgp import GP, Fit, Laplace, Posterior, kernels, likelihoods, means, noise, solvers
+from jaxgp import (
+    GP,
+    Fit,
+    Laplace,
+    Posterior,
+    Variational,
+    kernels,
+    likelihoods,
+    means,
+    noise,
+    solvers,
+    svgp,
+)
 from jaxgp.extend import Data, Function, Marked, as_leaf, evolve
 
 
@@ -52,12 +65,14 @@ def _around(kind: type) -> Callable[..., Any]:
     return lambda function, **rest: evolve(kind(function.callable, **rest), function=function)
 
 
-def _posterior(gp: GP, X: Any, y: Any, size: Any = None, columns: Any = None, **rows: Any) -> Any:
-    return Posterior.from_data(gp, Data(X, y, **rows), size, columns)
+def _posterior(
+    gp: GP, X: Any, y: Any, size: Any = None, columns: Any = None, values: Any = None, **rows: Any
+) -> Any:
+    return Posterior.from_data(gp, Data(X, y, **rows), size, columns, values)
 
 
 def _of_posterior(posterior: Posterior) -> dict[str, Any]:
-    return vars(posterior.data) | {"size": posterior.used}
+    return vars(posterior.data) | {"size": posterior.used, "values": posterior.solution.values}
 
 
 def _fit(
@@ -67,11 +82,12 @@ def _fit(
     history: Any,
     at_bounds: dict,
     at_precision_limit: Any = False,
+    has_default_priors: Any = False,
 ) -> Fit:
     codes = np.vectorize(Fit.STATUSES.index, [np.int32])(status)
-    limited = np.broadcast_to(at_precision_limit, codes.shape)
+    flags = (np.broadcast_to(a, codes.shape) for a in (at_precision_limit, has_default_priors))
     with jax.enable_x64(True):
-        return Fit(posterior, *jax.device_put((codes, steps, history, at_bounds, limited)))
+        return Fit(posterior, *jax.device_put((codes, steps, history, at_bounds, *flags)))
 
 
 def _of_fit(fit: Fit) -> dict[str, Any]:
@@ -85,10 +101,20 @@ def _of_columns(kernel: kernels.On) -> dict[str, Any]:
 TAGS = {
     "GP": Tag(GP, "kernel noise_variance mean solver likelihood inference dtype", _model),
     "Laplace": Tag(Laplace),
+    "Variational": Tag(Variational),
+    "svgp.State": Tag(svgp.State, "order mean precision", partial(svgp.State, covariance=None)),
     "Posterior": Tag(
-        Posterior, "gp X y y_var mask arguments shape size columns", _posterior, _of_posterior
+        Posterior,
+        "gp X y y_var mask arguments shape size columns values",
+        _posterior,
+        _of_posterior,
     ),
-    "Fit": Tag(Fit, "posterior status steps history at_bounds at_precision_limit", _fit, _of_fit),
+    "Fit": Tag(
+        Fit,
+        "posterior status steps history at_bounds at_precision_limit has_default_priors",
+        _fit,
+        _of_fit,
+    ),
     "function": Tag(Function, "function parameters", _function, _of_function),
     "kernels.RBF": Tag(kernels.RBF, "lengthscale variance"),
     "kernels.Matern12": Tag(kernels.Matern12, "lengthscale variance"),
@@ -120,7 +146,12 @@ TAGS = {
     "likelihoods.Bernoulli": Tag(likelihoods.Bernoulli),
     "likelihoods.Poisson": Tag(likelihoods.Poisson, "exposure"),
     "likelihoods.StudentT": Tag(likelihoods.StudentT, "df"),
-    "likelihoods.from_function": Tag(likelihoods.FromFunction, "function"),
+    "likelihoods.Categorical": Tag(likelihoods.Categorical, "classes"),
+    "likelihoods.Binomial": Tag(likelihoods.Binomial, "trials"),
+    "likelihoods.NegativeBinomial": Tag(likelihoods.NegativeBinomial, "exposure dispersion"),
+    "likelihoods.Gamma": Tag(likelihoods.Gamma, "shape"),
+    "likelihoods.Censored": Tag(likelihoods.Censored, "lower upper"),
+    "likelihoods.from_function": Tag(likelihoods.FromFunction, "function rows"),
     "solvers.Dense": Tag(solvers.Dense),
     "solvers.StateSpace": Tag(solvers.StateSpace, "harmonics tolerance"),
     "solvers.WeightSpace": Tag(solvers.WeightSpace),

@@ -16,6 +16,7 @@ from jaxgp.modules import Module, evolve
 from jaxgp.parameters import show, slots
 from jaxgp.precision import FLOAT32, Program, program
 from jaxgp.tuning.optimizers import CONVERGED, STATUSES
+from jaxgp.tuning.remarks import remarks
 
 _REASONS = {
     "converged": "converged",
@@ -52,6 +53,7 @@ class Fit(Module):
         trace: `history`, with its last value repeated to `max_steps`.
         at_bounds: For each tuned hyperparameter: -1 at its lower bound, 1 at its upper, else 0.
         at_precision_limit: Whether the fit would have had less noise than its dtype can resolve.
+        has_default_priors: Whether the rows were so few that it had default priors.
     """
 
     STATUSES: ClassVar[tuple[str, ...]] = STATUSES
@@ -62,6 +64,7 @@ class Fit(Module):
     trace: Array
     at_bounds: dict[str, Array]
     at_precision_limit: Array | bool = False
+    has_default_priors: Array | bool = False
 
     @property
     def _has_tasks(self) -> bool:
@@ -122,6 +125,9 @@ class Fit(Module):
             dtype = posterior.prior.compute_dtype
             advice = f" {USE_FLOAT64}, to go further." if dtype == FLOAT32 else ""
             lines.append(f"The noise is at the least that {dtype} can resolve.{advice}")
+        if self.has_default_priors:
+            lines.append("With so few rows, a default prior holds the lengthscales together.")
+        lines += remarks(posterior) if not self._has_tasks else []
         if (jitter := float(np.max(posterior.jitter))) > 0:
             lines.append(f"jitter added to the diagonal: {jitter:.3g}")
         found = posterior.diagnostics
@@ -155,12 +161,12 @@ class Fit(Module):
                     for label, entry, side in zip(labels, np.asarray(value), sides, strict=True)
                 ]
             for label, entry, side in entries:
-                remarks = {
+                notes = {
                     "fixed": mark.fixed,
                     "with a prior": mark.prior is not None,
                     "at its lower bound": np.any(side < 0),
                     "at its upper bound": np.any(side > 0),
                 }
-                text = ", ".join(remark for remark, holds in remarks.items() if holds)
+                text = ", ".join(note for note, holds in notes.items() if holds)
                 rows.append((label, kind, show(np.asarray(entry)), text))
         return rows

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
 from tqdm import tqdm
 
@@ -17,7 +16,7 @@ from jaxgp.model import smaller
 from jaxgp.precision import is_bare, program
 from jaxgp.tuning.floor import least_real_gain
 from jaxgp.tuning.objective import Objective
-from jaxgp.tuning.optimizers import RUNNING, Progress, guarded, quasi_newton
+from jaxgp.tuning.optimizers import RUNNING, Progress, pace
 from jaxgp.tuning.schedule import Stage
 
 # The seconds between returns to Python, where Ctrl-C and the progress bar are served.
@@ -42,25 +41,13 @@ class OptimizerState(NamedTuple):
     sites: Any
 
 
-def _optimizer(objective: Objective) -> optax.GradientTransformationExtraArgs:
-    """The transformation that each start follows."""
-    space, data, options = objective.space, objective.data, objective.stage.options
-    gain = space.template.solver.resolution(data.observed().sum(dtype=data.X.dtype)).gain
-    limits = space.lower, space.upper, gain
-    if options.optimizer is None:
-        return quasi_newton(*limits, space.strides, curved=objective.has_curvature)
-    return guarded(
-        options.optimizer.transformation, *limits, space.unravel, noisy=options.is_stochastic
-    )
-
-
 def init(objective: Objective, points: Array) -> OptimizerState:
     """A batch of states at these points. One that repeats an earlier point never runs."""
     max_steps = objective.stage.options.max_steps
     repeats = jnp.tril(jnp.all(points[:, None] == points, axis=2), -1).any(axis=1)
     steps = jnp.where(repeats, max_steps, 0).astype(jnp.int32)
     history = jnp.full((len(points), max_steps), jnp.nan, points.dtype)
-    progress, sites = jax.vmap(lambda p: (_optimizer(objective).init(p), objective.first_sites(p)))(
+    progress, sites = jax.vmap(lambda p: (objective.optimizer().init(p), objective.first_sites(p)))(
         points
     )
     return OptimizerState(points, progress, steps, history, sites)
@@ -68,9 +55,12 @@ def init(objective: Objective, points: Array) -> OptimizerState:
 
 def _step(objective: Objective, state: OptimizerState) -> OptimizerState:
     """One evaluation, and the optimiser's answer to it."""
-    space = objective.space
-    value, gradient, curvature, sites = objective.evaluate(state.point, state.steps, state.sites)
-    updates, progress = _optimizer(objective).update(
+    space, is_stochastic = objective.space, objective.stage.options.is_stochastic
+    now = pace(state.progress) if is_stochastic else 1
+    value, gradient, curvature, sites = objective.evaluate(
+        state.point, state.steps, state.sites, now
+    )
+    updates, progress = objective.optimizer().update(
         gradient,
         state.progress,
         state.point,
@@ -82,7 +72,8 @@ def _step(objective: Objective, state: OptimizerState) -> OptimizerState:
     assert isinstance(progress, Progress)
     point = jnp.clip(state.point + updates, space.lower, space.upper)
     history = state.history.at[state.steps].set(-progress.loss)
-    sites = jax.tree.map(partial(jnp.where, value <= progress.loss), sites, state.sites)
+    is_best = jnp.isfinite(value) if is_stochastic else value <= progress.loss
+    sites = jax.tree.map(partial(jnp.where, is_best), sites, state.sites)
     return OptimizerState(point, progress, state.steps + 1, history, sites)
 
 
@@ -157,8 +148,8 @@ def minimize(
                 bar.set_postfix(best=f"{-np.min(states.progress.loss):.2f}", refresh=False)
                 bar.update(budget)
             if jax.process_count() == 1:  # Hosts must take the same steps, whatever their clocks.
-                pace = _PAUSE / (time.perf_counter() - began)
-                budget = int(np.clip(budget * pace, 1, 4 * budget))
+                speed = _PAUSE / (time.perf_counter() - began)
+                budget = int(np.clip(budget * speed, 1, 4 * budget))
     except KeyboardInterrupt:
         return states, True
 

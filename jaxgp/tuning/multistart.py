@@ -15,6 +15,7 @@ from jaxgp.modules import evolve
 from jaxgp.parameters import Slot, slots
 from jaxgp.precision import cast_floats, program
 from jaxgp.solvers import Dense
+from jaxgp.tuning.batches import BatchObjective
 from jaxgp.tuning.callbacks import Callbacks
 from jaxgp.tuning.minimize import OptimizerState, init, leader
 from jaxgp.tuning.objective import Objective
@@ -86,7 +87,8 @@ def _points(gp: GP, data: Data, key: Array, options: Options) -> tuple[Space, Ar
 def _set_up(
     space: Space, candidates: Candidates, callbacks: Callbacks, key: Array | None, stage: Stage
 ) -> tuple:
-    objective = Objective(space, _sample(candidates.data, stage.rows), callbacks, key, stage)
+    kind = BatchObjective if stage.options.batch_size else Objective
+    objective = kind(space, _sample(candidates.data, stage.rows), callbacks, key, stage)
     return objective, init(objective, candidates.points[np.array(stage.starts)])
 
 

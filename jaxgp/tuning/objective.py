@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from jaxgp.data import Data
@@ -16,6 +17,8 @@ from jaxgp.model import GP
 from jaxgp.transforms import withheld_log_prior
 from jaxgp.tuning.callbacks import Callbacks
 from jaxgp.tuning.floor import floored
+from jaxgp.tuning.optimizers import guarded, halving, quasi_newton
+from jaxgp.tuning.priors import default_log_prior
 from jaxgp.tuning.schedule import Stage, wants_curvature
 from jaxgp.tuning.space import Space
 
@@ -59,6 +62,21 @@ class Objective(eqx.Module):
         has_tasks = self.stage.options.has_tasks
         return jax.tree.map(lambda array: array.sum(axis=0), values) if has_tasks else values
 
+    def optimizer(self) -> optax.GradientTransformationExtraArgs:
+        """The transformation that each start follows."""
+        space, options = self.space, self.stage.options
+        rows = self.data.observed().sum(dtype=self.data.X.dtype)
+        limits = space.lower, space.upper, space.template.solver.resolution(rows).gain
+        if options.is_stochastic:
+            return self._stochastic(limits)
+        if options.optimizer is None:
+            return quasi_newton(*limits, space.strides, curved=self.has_curvature)
+        return guarded(options.optimizer.transformation, *limits, space.unravel)
+
+    def _stochastic(self, limits: tuple) -> optax.GradientTransformationExtraArgs:
+        given = self.stage.options.optimizer.transformation
+        return guarded(given, *limits, self.space.unravel, halving(20, 1e-12))
+
     def first_sites(self, point: Array) -> Any:
         """What the first evaluation's inference starts from, if it can be handed on."""
         gp = self.model(point)
@@ -79,9 +97,10 @@ class Objective(eqx.Module):
         return self._summed(self._by_task(lambda data: objective(gp, data, key))), None
 
     def _prior(self, point: Array) -> Array:
-        return jnp.asarray(
-            withheld_log_prior(self.model(point), self.callbacks.priors), point.dtype
-        )
+        prior = withheld_log_prior(self.model(point), self.callbacks.priors)
+        if names := self.stage.options.weak:
+            prior += default_log_prior(self.space.unravel(point), names, self.data)
+        return jnp.asarray(prior, point.dtype)
 
     def _loss(self, point: Array, step: Array, sites: Any) -> tuple[Array, Any]:
         value, found = self._value(self.model(point), step, sites)
@@ -91,8 +110,11 @@ class Objective(eqx.Module):
         """Its value. A stochastic one is the same draw for all starts at one step."""
         return self._loss(point, step, None)[0]
 
-    def evaluate(self, point: Array, step: Array, sites: Any) -> tuple[Array, Array, Any, Any]:
-        """The loss, its gradient, its curvature if that is used, and the next `sites`."""
+    def evaluate(self, point: Array, step: Array, sites: Any, pace: Any) -> tuple:
+        """The loss, its gradient, its curvature if that is used, and the next `sites`.
+
+        `pace` is the share of their first length that a stochastic optimiser's steps now have.
+        """
         if not self.has_curvature:
             (value, sites), gradient = jax.value_and_grad(self._loss, has_aux=True)(
                 point, step, sites

@@ -18,14 +18,14 @@ from tqdm import tqdm
 from jaxgp.data import Data, arrays
 from jaxgp.data.rounding import USE_FLOAT64
 from jaxgp.functions import Code, code_of
-from jaxgp.inference import programs
+from jaxgp.inference import minibatch, programs
 from jaxgp.inference.evidence import log_marginal_likelihood, require_success
-from jaxgp.inference.posterior import condition
+from jaxgp.inference.posterior import condition, from_values, placed
 from jaxgp.linalg import boundary
 from jaxgp.model import GP, admit, admit_tasks, smaller
 from jaxgp.modules import evolve
 from jaxgp.parameters import show, slots
-from jaxgp.precision import Program, has_x64, is_bare, usual
+from jaxgp.precision import Program, has_x64, is_bare, program, usual
 from jaxgp.solvers import protocols
 from jaxgp.tuning.callbacks import Callbacks, takes_key, traced_request
 from jaxgp.tuning.fit import Fit
@@ -35,7 +35,8 @@ from jaxgp.tuning.minimize import OptimizerState, leader, minimize
 from jaxgp.tuning.multistart import first_stage, next_stage
 from jaxgp.tuning.objective import Objective
 from jaxgp.tuning.optimizers import CONVERGED, INTERRUPTED, NON_FINITE, STALLED
-from jaxgp.tuning.schedule import Options, padded_rows, schedule
+from jaxgp.tuning.priors import has_default_prior, weakly_held
+from jaxgp.tuning.schedule import Options, padded_rows, sampled_rows, schedule
 from jaxgp.tuning.starts import initialized
 
 # For a stochastic objective, unless the caller names another.
@@ -43,7 +44,7 @@ _ADAM = optax.adam(0.1)
 
 
 class _Outcome(NamedTuple):
-    """The tuned model, and the other fields of a `Fit`."""
+    """The tuned model, the other fields of a `Fit`, and what its inference last handed on."""
 
     gp: GP
     status: Any
@@ -51,11 +52,17 @@ class _Outcome(NamedTuple):
     trace: Any
     at_bounds: dict[str, Array]
     at_precision_limit: Any = False
+    has_default_priors: Any = False
+    sites: Any = None
 
 
 @Program
 def _outcome(objective: Objective, states: OptimizerState) -> _Outcome:
-    space, data, (_, progress, steps, history, _) = objective.space, objective.data, leader(states)
+    space, data, (_, progress, steps, history, sites) = (
+        objective.space,
+        objective.data,
+        leader(states),
+    )
     point = progress.best
     if not objective.stage.warm_rows:
         point = optimum(objective, point, progress.status == CONVERGED)
@@ -64,9 +71,14 @@ def _outcome(objective: Objective, states: OptimizerState) -> _Outcome:
     sides |= {k: jnp.where(held[k], -1, sides[k]) for k in held.keys() & sides.keys()}
     limited = jnp.array([where.any() for where in held.values()], bool).any()
     trace = jnp.where(jnp.arange(len(history)) < steps, history, -progress.loss)
-    return _Outcome(
-        floored(gp, data, fixed_too=False), progress.status, steps, trace, sides, limited
-    )
+    is_weak = has_default_prior(space.unravel(point), objective.stage.options.weak, data)
+    tuned = floored(gp, data, fixed_too=False)
+    return _Outcome(tuned, progress.status, steps, trace, sides, limited, is_weak, sites)
+
+
+@program(static=(1,))
+def _sampled(data: Data, size: int) -> Data:
+    return data.batch(0, size)[0]
 
 
 def _run_schedule(
@@ -75,9 +87,10 @@ def _run_schedule(
     """Runs each stage in turn. After Ctrl-C, later ones only hand on the best point so far."""
     dtype, (rows, columns), interrupted = data.X.dtype, data.X.shape[-2:], False
     plan = schedule(gp, rows, columns, options)
-    if (
-        bar is not None and len(plan) > 1
-    ):  # Refuse a size now, and not after the stages on a sample.
+    everything = data
+    if options.batch_size:
+        data = _sampled(dtype, data, sampled_rows(gp, rows))
+    elif bar is not None and len(plan) > 1:  # Refuse a size before any stage on a sample.
         programs.condition.require_room(
             dtype, initialized.shapes(dtype, gp, data), data, None, rows
         )
@@ -88,6 +101,8 @@ def _run_schedule(
         for index, stage in enumerate(stages):
             if index:
                 objective, states = next_stage(dtype, objective, states, candidates, stage)
+            if stage.options.batch_size:
+                objective = evolve(objective, everything=everything)
             if not interrupted:
                 states, interrupted = minimize(objective, states, bar)
         outcome = _outcome(dtype, objective, states)
@@ -112,7 +127,7 @@ def _tune(
     if not is_bare():
         return _run_traced(data.X.dtype, gp, data, key, *request)
     first = _run_schedule(gp, data, key, *request, bar)
-    if int(first.status) != STALLED:
+    if int(first.status) != STALLED or options.batch_size:
         return first
     finer = protocols.suited_to(first.gp.solver, first.gp.kernel)
     if eqx.tree_equal(finer, first.gp.solver):
@@ -155,10 +170,13 @@ def _is_fixed(gp: GP) -> bool:
 
 
 def _check_request(data: Data, options: Options) -> None:
-    for name, least in (("max_steps", 1), ("restarts", 0)):
+    batches = [] if options.batch_size is None else [("batch_size", 1)]
+    for name, least in [("max_steps", 1), ("restarts", 0), *batches]:
         value = getattr(options, name)
         if not isinstance(value, int | np.integer) or value < least:
             raise ValueError(f"{name} must be a whole number, at least {least}, but is {value!r}.")
+    if batches and (options.has_objective or options.has_tasks):
+        raise ValueError("batch_size cannot go with objective or tasks. Use jaxgp.svgp in a loop.")
     if options.optimizer is not None and not hasattr(options.optimizer, "update"):
         raise TypeError(
             f"optimizer must be an optax transformation such as optax.adam(0.05), "
@@ -184,7 +202,9 @@ def optimize_hyperparams(
     mask: ArrayLike | None = None,
     optimizer: optax.GradientTransformation | None = None,
     objective: Callable[..., Array] | None = None,
-    max_steps: int = 500,
+    batch_size: int | None = None,
+    default_priors: bool = True,
+    max_steps: int | None = None,
     restarts: int = 0,
     key: Array | None = None,
     progress: bool | None = None,
@@ -205,9 +225,13 @@ def optimize_hyperparams(
         optimizer: Any optax transformation, in place of damped quasi-Newton steps.
         objective: What to maximise, called as `log_marginal_likelihood` is. Log priors are added.
             One that requires a `key` is stochastic: it gets a new key at each step.
-        max_steps: The most evaluations that any one start may have.
+        batch_size: With `Inducing`, how many rows each step takes. Memory and a step's time then
+            do not grow with n.
+        default_priors: Whether few labels or counts get a prior that holds the columns'
+            lengthscales together.
+        max_steps: The most evaluations that any one start may have: 500, or 10,000 with batches.
         restarts: How many random starts to add. Each runs to its end on all the rows.
-        key: The random key for the restarts, and for a stochastic objective.
+        key: The random key for the restarts, for batches, and for a stochastic objective.
         progress: Whether to show a bar. By default, for a long fit in a terminal or notebook.
         tasks: Whether the data has a leading axis of independent tasks, which share the
             hyperparameters. The fit's `posterior` is then a batch, for `jax.vmap`.
@@ -221,8 +245,16 @@ def optimize_hyperparams(
     objective = None if objective is log_marginal_likelihood else objective
     is_stochastic = objective is not None and takes_key(objective)
     optimizer = _ADAM if is_stochastic and optimizer is None else optimizer
-    options = Options(optimizer, bool(objective), max_steps, restarts, is_stochastic, bool(tasks))
+    is_stochastic |= batch_size is not None
+    max_steps = (10_000 if batch_size else 500) if max_steps is None else max_steps
+    options = Options(
+        optimizer, bool(objective), max_steps, restarts, is_stochastic, bool(tasks), batch_size
+    )
     _check_request(data, options)
+    options = options._replace(weak=weakly_held(gp) if default_priors else ())
+    if batch_size:
+        minibatch.require_support(gp)
+        data, options = placed(data), options._replace(batch_size=min(int(batch_size), len(data.X)))
     if is_bare() and (rows := padded_rows(gp, len(data.X), options)):
         data, used = data.padded(rows), len(data.X)
 
@@ -230,18 +262,25 @@ def optimize_hyperparams(
     with _progress_bar(progress) as bar, boundary.settings(has_x64(dtype)):
         key = jax.random.key(0) if key is None and (restarts or is_stochastic) else key
         if _is_fixed(model):  # Its solver may yet take something tunable from the data.
-            model = initialized(dtype, model, data)
+            sample = _sampled(dtype, data, sampled_rows(gp, len(data.X))) if batch_size else data
+            model = initialized(dtype, model, sample)
         if _is_fixed(model):
             outcome = _Outcome(model, jnp.int32(CONVERGED), jnp.int32(0), jnp.zeros(0, dtype), {})
+            values = programs.first_values(dtype, model, sample) if batch_size else None
         else:
             outcome = _tune(model, code, data, key, objective, options, bar)
+            values = outcome.sites.values if batch_size else None
         status = None if arrays.is_traced(outcome.status) else int(outcome.status)
 
     if status == INTERRUPTED:
         warnings.warn("Interrupted: returning the best fit so far.", stacklevel=2)
     tuned = _for_each_task(dtype, outcome.gp, data.X) if tasks else outcome.gp
-    result = condition(tuned, code, data, used, None, arrays.column_names(X), (X, y))
+    form = arrays.column_names(X), (X, y)
+    if values is None:
+        result = condition(tuned, code, data, used, None, *form)
+    else:
+        result = from_values(tuned, code, data, values, *form, refine=status != INTERRUPTED)
     require_success(gp, result.solution.evidence)
     if status == NON_FINITE:
         raise _refusal(result.gp)
-    return Fit(result, *outcome[1:])
+    return Fit(result, *outcome[1:-1])

@@ -192,27 +192,37 @@ def full_update(
     return optimizer.update(gradient, state, params, **extras)
 
 
+def halving(window: int, least_gain: float) -> optax.GradientTransformationExtraArgs:
+    """Halves the steps whenever a window's mean loss fails to gain this much on the best one's."""
+    return optax.contrib.reduce_on_plateau(
+        0.5, 1, rtol=0, atol=least_gain, accumulation_size=window
+    )
+
+
+def pace(state: Progress) -> Array:
+    """What `halving` has left of the steps of a `guarded` optimiser."""
+    return state.memory[0][-1].scale
+
+
 def guarded(
     optimizer: optax.GradientTransformation,
     lower: Array,
     upper: Array,
     tolerance: Array,
     unravel: Callable[[Array], Any],
-    *,
-    noisy: bool,
+    plateaus: optax.GradientTransformationExtraArgs | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """A user's optimiser, held in a box and taken back from non-finite points.
 
     It sees the parameters as `unravel` lays them out. It has converged when no entry of the
     gradient that could be followed is above √`tolerance`.
 
-    If the loss is `noisy`, its lowest value is mostly luck. So the best point is the latest, and
-    its loss a running mean. Steps are halved on each plateau, and it has converged on the fifth.
+    A noisy loss comes with `plateaus`, from `halving`, and has converged on the fifth. Its lowest
+    value is mostly luck, so the best point is the latest, and its loss a running mean.
     """
-    inner = optax.with_extra_args_support(optimizer)
-    if noisy:
-        halving = optax.contrib.reduce_on_plateau(0.5, 1, rtol=0, atol=1e-12, accumulation_size=20)
-        inner = optax.chain(inner, halving)
+    inner, noisy = optax.with_extra_args_support(optimizer), plateaus is not None
+    if plateaus is not None:
+        inner = optax.chain(inner, plateaus)
 
     def ravel(tree: Any) -> Array:
         return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree)])

@@ -31,6 +31,10 @@ FIRST_RESTART = FIRST_GUESS + len(GUESSES)
 _FEW_ROWS = 640
 # A sample of this many rows is trusted to tell which columns matter.
 _TRUSTED_ROWS = 2048
+# With minibatches, starts and inducing points come from this many rows.
+_SAMPLED_ROWS = 16_384
+# With fewer rows than this for each tuned value, a fit has default priors.
+ROWS_FOR_EACH_VALUE = 50
 # Past this many tunable values, the curvature costs more than it saves.
 _MOST_CURVED = 600
 # Past this many, a fit has no derivative, which takes their Hessian.
@@ -47,6 +51,8 @@ class Options(NamedTuple):
         restarts: How many random starts there are. They are never dropped.
         is_stochastic: Whether the objective takes a key.
         has_tasks: Whether the data is a batch of tasks, whose objectives are summed.
+        batch_size: How many rows each step takes, or None for all.
+        weak: The names of the hyperparameters that get a default prior if there are few rows.
     """
 
     optimizer: Any = None
@@ -55,11 +61,13 @@ class Options(NamedTuple):
     restarts: int = 0
     is_stochastic: bool = False
     has_tasks: bool = False
+    batch_size: int | None = None
+    weak: tuple[str, ...] = ()
 
     @property
     def is_default(self) -> bool:
         """Whether both the objective and the optimiser are ours."""
-        return self.optimizer is None and not self.has_objective
+        return self.optimizer is None and not (self.has_objective or self.is_stochastic)
 
 
 class Stage(NamedTuple):
@@ -94,7 +102,10 @@ def schedule(gp: GP, rows: int, columns: int, options: Options) -> list[Stage]:
         return _multistart(gp, rows, columns, options, gp.solver.cost.order >= 3)
     size = _warm_rows(gp, rows, columns)
     can_move = any(not s.mark.fixed and not s.name.startswith("solver.") for s in slots(gp))
-    exact = _multistart(gp, size, columns, Options(), True) if can_move else []
+    # Minibatches soon find one kernel's scales in several columns, where there is little to pick.
+    if options.batch_size and _count_scales(gp) == 1 and columns > 3:
+        return [Stage(options, (GIVEN, *_restarts(options)))]
+    exact = _multistart(gp, size, columns, Options(weak=options.weak), True) if can_move else []
     last = Stage(options, (WINNER if size < rows else GIVEN, *_restarts(options)))
     return [*(stage._replace(warm_rows=size) for stage in exact), last]
 
@@ -120,6 +131,15 @@ def has_given(gp: GP) -> bool:
     return any(not (slot.mark.unset or slot.mark.fixed) for slot in slots(gp))
 
 
+def sampled_rows(gp: GP, rows: int) -> int:
+    """How many rows stand for the data while a fit by minibatches is set up."""
+    return min(rows, max(_SAMPLED_ROWS, 8 * (gp.solver.cost.rank or 0)))
+
+
+def _count_scales(gp: GP) -> int:
+    return sum(slot.mark.role in ("length", "period") for slot in slots(gp))
+
+
 def _restarts(options: Options) -> range:
     return range(FIRST_RESTART, FIRST_RESTART + options.restarts)
 
@@ -130,7 +150,7 @@ def _warm_rows(gp: GP, rows: int, columns: int) -> int:
         size = int(np.clip(4 * rank, 512, _TRUSTED_ROWS))
     else:
         size = _TRUSTED_ROWS if rows < 16_384 else 4096
-    outputs = count_outputs(gp.kernel, columns) or 1  # Each row is that many to `Dense`.
+    outputs = count_outputs(gp.kernel, columns) or gp.likelihood.latents  # Each multiplies a row.
     return min(rows, size, max(4096 // outputs, 16))
 
 
@@ -160,7 +180,7 @@ def _multistart(gp: GP, rows: int, columns: int, options: Options, is_cubic: boo
         return [on_sample, on_all]
 
     # A fit to so small a sample would drop, for good, columns that all the rows would keep.
-    if sum(slot.mark.role in ("length", "period") for slot in slots(gp)) == 1:
+    if _count_scales(gp) == 1:
         # With one scale there is little to pick from, so the preferred guess simply runs.
         starts = (FIRST_GUESS, *given, FIRST_GUESS + USUAL, *restarts)
         return [Stage(options, starts, ((3, 1),), has_favourite=True)]

@@ -11,9 +11,8 @@ from jax import Array, lax
 
 from jaxgp.linalg.cholesky import (
     cholesky,
+    inverted,
     log_determinant,
-    swept_into,
-    tangent_entries,
 )
 from jaxgp.linalg.gaussian import normalise, with_gradient
 from jaxgp.linalg.matrices import Explicit, Symmetric
@@ -23,21 +22,7 @@ from jaxgp.linalg.sweep import (
     inverse_diagonal,
     sweep,
     tile_coordinates,
-    whole_inverse,
 )
-
-
-@eqx.filter_custom_jvp
-def inverted(matrix: Symmetric) -> tuple[Array, Array]:
-    """A⁻¹, and the jitter level."""
-    return swept_into(whole_inverse, matrix, invert=True)
-
-
-@inverted.def_jvp
-def _inverted_jvp(primals: tuple, tangents: tuple) -> tuple:
-    inverse, level = inverted(*primals)
-    change = tangent_entries(level, primals, tangents)
-    return (inverse, level), (-matmul(matmul(inverse, change), inverse), jnp.zeros_like(level))
 
 
 @eqx.filter_custom_jvp

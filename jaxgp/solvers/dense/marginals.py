@@ -8,9 +8,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgp.linalg.cholesky import inverted
 from jaxgp.linalg.matrices import Explicit
 from jaxgp.linalg.primitives import matmul, row_sums
-from jaxgp.solvers.dense.density import inverted
 
 
 def _solved(K: Array, noise: Array, R: Array, mask: Array | None) -> tuple[Array, Array, Array]:

@@ -1,6 +1,7 @@
 """Titsias's (2009) variational approximation (SGPR), on m inducing points."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -9,14 +10,22 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxgp.data import arrays
-from jaxgp.linalg.primitives import whiten
+from jaxgp.linalg.primitives import lengths, matmul, whiten
+from jaxgp.linalg.streaming import map_rows
 from jaxgp.modules import evolve
 from jaxgp.parameters import Mark, Marked, settle
 from jaxgp.solvers import paths
 from jaxgp.solvers.base import Cost, Resolution, Solver
 from jaxgp.solvers.limits import require_mesh
-from jaxgp.solvers.low_rank.points import InducingBasis, choose_rows
-from jaxgp.solvers.low_rank.regression import LowRankState, Regression, is_resolved, regress
+from jaxgp.solvers.low_rank.points import InducingBasis, choose_rows, inverse_root
+from jaxgp.solvers.low_rank.regression import (
+    LowRankState,
+    Regression,
+    effective_noise,
+    is_resolved,
+    precision_factor,
+    regress,
+)
 from jaxgp.solvers.problem import Problem
 from jaxgp.solvers.state import (
     PathwiseUpdate,
@@ -28,6 +37,12 @@ class InducingState(LowRankState):
     """Also keeps the nugget of the points."""
 
     nugget: Array
+
+    def missed(self, problem: Problem) -> Array:
+        def explained(X: Array) -> Array:
+            return lengths(self._whitened(self.functions(X).T), 1)
+
+        return effective_noise(problem)[1] - map_rows(explained, problem.X, len(self.weights), 512)
 
     def sample_paths(self, problem: Problem, key: Array, num: int) -> PathwiseUpdate:
         assert isinstance(self.functions, InducingBasis) and self.whitener is not None
@@ -97,9 +112,27 @@ class Inducing(Solver):
             "another solver. Or else: " + super().failure()
         )
 
-    def _reduced(self, problem: Problem) -> tuple[InducingBasis, Array, Array, Regression]:
+    def _basis(self, problem: Problem) -> InducingBasis:
         assert self.points is not None
-        basis = InducingBasis(problem.kernel, self.points).spread_out()
+        return InducingBasis(problem.kernel, self.points)
+
+    def order(self, problem: Problem) -> Array:
+        return self._basis(problem).order()
+
+    def features(self, problem: Problem, order: Array) -> Callable[[Array], Array]:
+        basis = self._basis(problem).spread_out(order)
+        V = inverse_root(basis)
+        return lambda X: matmul(V, basis(X))
+
+    def state(self, problem: Problem, order: Array, mean: Array, precision: Array) -> State:
+        basis = self._basis(problem).spread_out(order)
+        U, nugget = basis.factor()
+        factor = precision_factor(precision - jnp.eye(len(U), dtype=U.dtype))
+        weights, zero = whiten(U, mean, transpose=True).T, jnp.zeros((), U.dtype)
+        return InducingState(zero, weights, basis, U, factor, nugget, jitter=zero)
+
+    def _reduced(self, problem: Problem) -> tuple[InducingBasis, Array, Array, Regression]:
+        basis = self._basis(problem).spread_out()
         U, nugget = basis.factor()
         return basis, U, nugget, regress(problem, basis, U, self.mesh)
 

@@ -1,5 +1,6 @@
 """Inducing points: their basis functions, and how they are chosen from the rows."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,6 +12,7 @@ from jaxgp.linalg.matrices import Explicit
 from jaxgp.linalg.platforms import per_platform
 from jaxgp.linalg.primitives import inner, matmul, whiten
 from jaxgp.linalg.rows import scattered
+from jaxgp.solvers.low_rank.gram import whitener
 from jaxgp.solvers.low_rank.regression import Basis
 
 # Points are chosen in rounds, each from a pool of fresh rows and the last round's runners-up.
@@ -28,16 +30,20 @@ class InducingBasis(Basis):
         values = kernel.cross(self.points, X)
         return values if self.mask is None else jnp.where(self.mask[:, None], values, 0)
 
-    def spread_out(self) -> "InducingBasis":
-        """The same points, ordered so that each is the farthest from those before.
+    def order(self) -> Array:
+        """The order in which each point is the farthest from those before.
 
         U's pivots then fall steadily. A small one early on would cost a gradient all its digits.
         """
         K = lax.stop_gradient(self.kernel.cross(self.points, self.points))
-        order = per_platform(
+        return per_platform(
             lambda in_rounds: (_farthest_in_rounds if in_rounds else _farthest_in_turn)(K),
             lambda plan: plan.is_wide,
         )
+
+    def spread_out(self, order: Array | None = None) -> "InducingBasis":
+        """The same points in their `order`, or in one that they had."""
+        order = self.order() if order is None else order
         return InducingBasis(
             self.kernel, *jax.tree.map(lambda a: a[order], (self.points, self.mask))
         )
@@ -54,6 +60,22 @@ class InducingBasis(Basis):
         added = nugget + 8 * eps * (jnp.diagonal(K) + eps * scale)
         U, jitter = cholesky(Explicit(K, jnp.diagonal(K) + added, scale, self.mask))
         return U, added + jitter
+
+
+@eqx.filter_custom_jvp
+def inverse_root(basis: InducingBasis) -> Array:
+    """U⁻ᵀ for the basis's `factor`, with a derivative of three products and no solve."""
+    return whitener(basis.factor()[0])
+
+
+@inverse_root.def_jvp
+def _inverse_root_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    V = inverse_root(*primals)
+    change = eqx.filter_jvp(lambda b: b.kernel.cross(b.points, b.points), primals, tangents)[1]
+    if change is None:
+        return V, jnp.zeros_like(V)
+    lower = jnp.tri(len(V), dtype=V.dtype) - jnp.eye(len(V), dtype=V.dtype) / 2
+    return V, -matmul(lower * inner(matmul(V, change), V), V)
 
 
 def _farthest_in_turn(K: Array) -> Array:
