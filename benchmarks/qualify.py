@@ -10,76 +10,80 @@ A stage is stopped at 7.5 minutes, and writes each line of its results as it com
 
 import argparse
 import os
+import shlex
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+from common import SOLVERS
 
 ROOT = Path(__file__).parent.parent
 SECONDS = 450
 
 
 def stages(options: argparse.Namespace) -> dict[str, list[list[str]]]:
-    """The arguments to Python of each stage's commands."""
-    is_small = options.rehearse
+    """Each stage's rounds. A round's commands, which are arguments to Python, start together."""
+    is_small, out = options.rehearse, shlex.quote(options.out)
+    shrink = 1000 if is_small else 1
 
-    def tests(*names: str) -> list[str]:
-        files = [f"tests/test_{name}.py" for name in names]
-        how = ["--collect-only"] if is_small else ["-n", "8"]
-        return ["-m", "pytest", "-q", "--tb=short", *how, *files]
+    def tests(names: str) -> list[list[str]]:
+        files = " ".join(f"tests/test_{name}.py" for name in names.split())
+        how = "--collect-only" if is_small else "-n 14 --dist worksteal"
+        return [[f"-m pytest -q --tb=short {how} {files}"]]
 
-    def peers(dtype: str) -> list[str]:
-        sizes = ["64"] if is_small else ["4096", "8192", "16384", "32768"]
-        return [
-            "benchmarks/peers.py",
-            "--dtype",
-            dtype,
-            "--sizes",
-            *sizes,
-            "--peers",
-            "tinygp",
-            "gpytorch",
-        ]
+    def peers(dtype: str) -> list[list[str]]:
+        sizes = [64] if is_small else [4096, 8192, 16_384, 32_768]
+        script = f"benchmarks/peers.py --dtype {dtype} --peers tinygp gpytorch"
+        return [[f"{script} --sizes {n}" for n in sizes]]
 
-    def scale(job: str) -> list[str]:
-        shrink = ["--shrink", "1000"] if is_small else []
-        return [
-            "benchmarks/scale.py",
-            job,
-            "--data",
-            str(options.data),
-            "--out",
-            str(options.out),
-            *shrink,
-        ]
+    def scale(job: str) -> str:
+        return f"benchmarks/scale.py {job} --data {shlex.quote(options.data)} --shrink {shrink}"
 
-    devices = ["benchmarks/devices.py", "--json", f"{options.out}/devices.json"]
-    devices += ["--plot", f"{options.out}/devices.png", *(["--sizes", "40"] if is_small else [])]
+    sizes = [40] if is_small else [256, 2048, 16_384]
+    devices = [
+        f"benchmarks/devices.py --sizes {n} --json {out}/{n}.json --plot {out}/{n}.png"
+        for n in sizes
+    ]
+    parts = " ".join(f"{out}/{n}.json" for n in sizes)
+    merge = (
+        f"benchmarks/devices.py --merge {parts} --json {out}/devices.json --plot {out}/devices.png"
+    )
+    solvers = [scale(f"other_solver --profile --solver {name}") for name in SOLVERS]
     return {
-        "algebra": [tests("evidence", "block_cholesky", "solvers", "large", "outputs")],
-        "accuracy": [tests("conditioning", "state_space_accuracy", "likelihoods", "tuning")],
-        "likelihood": [peers("float64")],
-        "large": [scale("large_fit"), scale("large_posterior"), scale("many_fits")],
-        "solvers": [scale("other_solvers")],
-        "devices": [devices],
-        "float32": [peers("float32")],
+        "algebra": tests("evidence block_cholesky solvers large outputs"),
+        "accuracy": tests("conditioning state_space_accuracy likelihoods tuning"),
+        "likelihood": peers("float64"),
+        "large": [[scale("large_fit")], [scale("large_posterior")]],
+        "solvers": [[scale("many_fits --profile"), *solvers]],
+        "devices": [devices, [merge]],
+        "float32": peers("float32"),
     }
 
 
-def run(name: str, commands: list[list[str]], folder: Path) -> bool:
+def run(name: str, rounds: list[list[str]], folder: Path) -> bool:
     """Runs a stage, and says whether all of it succeeded."""
     # Processes share the device, so none may claim most of it at its start.
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": str(ROOT)}
-    environment["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"
-    deadline, path, codes = time.monotonic() + SECONDS, folder / f"{name}.txt", []
+    environment = os.environ | {
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.95",
+        "BENCHMARK_LOCK": str(folder / "lock"),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
+    }
+    began, path, codes = time.monotonic(), folder / f"{name}.txt", []
     with path.open("w") as log:
-        for command in commands:
-            limit = ["timeout", f"{max(deadline - time.monotonic(), 1):.0f}"]
-            whole = [*limit, sys.executable, "-u", *command]
-            codes.append(subprocess.call(whole, cwd=ROOT, env=environment, stdout=log, stderr=log))
-    print(
-        f"## {name}: exit codes {codes}", *path.read_text().splitlines()[-12:], sep="\n", flush=True
-    )
+        for commands in rounds:
+            left = max(began + SECONDS - time.monotonic(), 1)
+            python = ["timeout", f"{left:.0f}", sys.executable, "-u"]
+            started = [
+                subprocess.Popen(
+                    python + shlex.split(command), cwd=ROOT, env=environment, stdout=log, stderr=log
+                )
+                for command in commands
+            ]
+            codes += [process.wait() for process in started]
+    heading = f"## {name}: exit codes {codes}, after {time.monotonic() - began:.0f} s"
+    print(heading, *path.read_text().splitlines()[-12:], sep="\n", flush=True)
     return not any(codes)
 
 

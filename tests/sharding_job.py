@@ -110,7 +110,7 @@ def test_a_batch_of_fits_stays_split():
     fits = fit(split(ys))
     assert_split((fits.status_code, fits.posterior.solution))
     expected = jaxgp.optimize_hyperparams(GP, X, ys[3]).log_marginal_likelihood
-    assert np.asarray(fits.log_marginal_likelihood)[3] == pytest.approx(expected, abs=1e-3)
+    assert np.asarray(fits.log_marginal_likelihood)[3] == pytest.approx(float(expected), abs=1e-3)
 
 
 def test_a_users_shard_map(ambient):
