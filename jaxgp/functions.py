@@ -115,17 +115,15 @@ def withheld(value: Array) -> float:
 
 def has_code(node: Any) -> bool:
     """Whether a model has a function or a prior of the user's. It is asked at every call."""
-    if type(node) is tuple:
-        return any(map(has_code, node))
-    marks = getattr(node, "marks", None)
-    if marks is None:
-        return False
-    parts = [part for part in vars(node).values() if part is not marks]
-    return (
-        type(node) is Function
-        or any(m.prior is not None for _, m in marks)
-        or any(map(has_code, parts))
-    )
+    nodes = [node]
+    for node in nodes:
+        if type(node) is tuple:
+            nodes += node
+        elif (marks := getattr(node, "marks", None)) is not None:
+            if type(node) is Function or [mark for _, mark in marks if mark.prior is not None]:
+                return True
+            nodes += [part for part in vars(node).values() if part is not marks]
+    return False
 
 
 def _with_priors(module: P, priors: dict[str, Any]) -> P:

@@ -58,6 +58,8 @@ def has_x64(dtype: np.dtype) -> bool:
 
 def to_host(array: Any) -> np.ndarray:
     """`np.asarray`, which a caller's transfer guard is not meant to stop."""
+    if jax.config.jax_transfer_guard_device_to_host is None:  # type: ignore[attr-defined]
+        return np.asarray(array)
     with jax.transfer_guard_device_to_host("allow"):
         return np.asarray(array)
 

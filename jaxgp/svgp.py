@@ -42,7 +42,7 @@ def _scale(num_data: Any, data: Data) -> Any:
     """How many rows each of a batch's stands for."""
     if not arrays.is_traced(num_data) and not num_data >= len(data.X):
         raise ValueError(
-            f"num_data counts all the rows, so it cannot be {num_data} with a batch of {len(data.X)}."
+            f"num_data counts all the rows, but is {num_data} with a batch of {len(data.X)}."
         )
     return num_data / len(data.X)
 

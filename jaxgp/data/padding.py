@@ -28,7 +28,8 @@ def at_shared_size(function: Callable, rows: tuple, axes: Callable[[int], tuple]
         axes: From the number of a result's axes to those that run over the points.
     """
     count = len(jax.tree.leaves(rows)[0])
-    size = next((small for small in (0, 1, 8, 32) if count <= small), padded_size(count))
+    step = max(8, 2 ** (count.bit_length() - 3))
+    size = count if count < 2 else min(-(-count // step) * step, padded_size(count))
     if size == count or not is_bare():
         return function(*rows)
 
@@ -36,8 +37,9 @@ def at_shared_size(function: Callable, rows: tuple, axes: Callable[[int], tuple]
         return array.take(np.arange(size), axis=0, mode="clip")
 
     def trim(array: np.ndarray) -> np.ndarray:
-        kept = axes(array.ndim)
-        return array[tuple(slice(count if axis in kept else None) for axis in range(array.ndim))]
+        for axis in axes(array.ndim):
+            array = array[(slice(None),) * axis + (slice(count),)]
+        return array
 
     results = function(*jax.tree.map(lambda array: on_host(extend, array), rows))
     return jax.tree.map(lambda array: on_host(trim, array), results)

@@ -19,14 +19,12 @@ from jaxgp.inference.outputs import Layout
 from jaxgp.inference.problems import build_problem, inference_of, observations_of
 from jaxgp.inference.sites import Observations
 from jaxgp.inference.variational import Variational
-from jaxgp.linalg.cholesky import inverted, log_determinant
-from jaxgp.linalg.matrices import Explicit
+from jaxgp.linalg.cholesky import inverse_and_log_det
 from jaxgp.linalg.platforms import even_split
 from jaxgp.linalg.primitives import inner, matmul
 from jaxgp.model import GP
 from jaxgp.modules import Module, evolve
 from jaxgp.solvers import State, protocols
-from jaxgp.solvers.low_rank.regression import precision_factor
 
 # A pass over all the data takes about this many rows at a time, and there are at most so many.
 _ROWS_AT_ONCE, _MOST_PASSES = 1024, 100
@@ -40,28 +38,25 @@ class InducingValues(Module):
         mean: Of shape `(p, m)`.
         precision: Of shape `(p, m, m)`.
         covariance: Its inverse.
+        log_det: Its log-determinant, summed over the functions.
     """
 
     order: Array
     mean: Array
     precision: Array
     covariance: Array
+    log_det: Array
 
     @staticmethod
     def of(order: Array, mean: Array, precision: Array) -> "InducingValues":
         """The posterior with this mean and precision."""
-
-        def invert(A: Array) -> Array:
-            return inverted(Explicit(A, jnp.diagonal(A), jnp.diagonal(A)))[0]
-
-        return InducingValues(order, mean, precision, lax.map(invert, precision))
+        covariance, log_dets = lax.map(inverse_and_log_det, precision)
+        return InducingValues(order, mean, precision, covariance, log_dets.sum())
 
     def divergence(self) -> Array:
         """The Kullback-Leibler divergence from the prior."""
-        eye = jnp.eye(self.mean.shape[1], dtype=self.mean.dtype)
-        log_dets = lax.map(lambda A: log_determinant(precision_factor(A - eye)), self.precision)
-        traces = jnp.trace(self.covariance, axis1=1, axis2=2)
-        return (jnp.sum(self.mean**2 - 1) + jnp.sum(traces + log_dets)) / 2
+        variances = jnp.diagonal(self.covariance, axis1=1, axis2=2)
+        return (jnp.sum(self.mean**2 + variances - 1) + self.log_det) / 2
 
     def times_covariance(self, vectors: Array) -> Array:
         """Each function's covariance times its row of `vectors`."""
@@ -147,7 +142,7 @@ def init(gp: GP, data: Data) -> InducingValues:
     regression = build_problem(gp, data)
     order, columns = _solver(regression).order(regression.problem()), regression.problem().residual
     eye = jnp.tile(jnp.eye(len(order), dtype=columns.dtype), (columns.shape[1], 1, 1))
-    prior = InducingValues(order, 0 * eye[:, 0], eye, eye)
+    prior = InducingValues(order, 0 * eye[:, 0], eye, eye, 0 * eye[0, 0, 0])
     batch = reader(gp, prior, data)(data)
     sites = jnp.where(data.observed(), first_sites(batch.observations), 0)
     return _moved(prior, *batch.statistics(prior, *sites), 1.0)

@@ -70,6 +70,20 @@ def _inverted_jvp(primals: tuple, tangents: tuple) -> tuple:
     return (inverse, level), (-matmul(matmul(inverse, change), inverse), jnp.zeros_like(level))
 
 
+@jax.custom_jvp
+def inverse_and_log_det(A: Array) -> tuple[Array, Array]:
+    """A⁻¹ and log |A|, from one sweep of a matrix in memory."""
+    matrix = Explicit(A, jnp.diagonal(A), jnp.diagonal(A))
+    return swept_into(lambda s, n: (whole_inverse(s, n), s.log_det), matrix, invert=True)[0]
+
+
+@inverse_and_log_det.defjvp
+def _inverse_and_log_det_jvp(primals: tuple, tangents: tuple) -> tuple:
+    inverse, log_det = inverse_and_log_det(*primals)
+    change = matmul(inverse, tangents[0])
+    return (inverse, log_det), (-matmul(change, inverse), jnp.trace(change))
+
+
 def log_determinant(U: Array) -> Array:
     """log |UᵀU|."""
     return 2 * jnp.sum(jnp.log(jnp.diagonal(U)))

@@ -102,7 +102,9 @@ TAGS = {
     "GP": Tag(GP, "kernel noise_variance mean solver likelihood inference dtype", _model),
     "Laplace": Tag(Laplace),
     "Variational": Tag(Variational),
-    "svgp.State": Tag(svgp.State, "order mean precision", partial(svgp.State, covariance=None)),
+    "svgp.State": Tag(
+        svgp.State, "order mean precision", partial(svgp.State, covariance=None, log_det=None)
+    ),
     "Posterior": Tag(
         Posterior,
         "gp X y y_var mask arguments shape size columns values",
