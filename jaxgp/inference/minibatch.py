@@ -157,7 +157,7 @@ def _moved(state: InducingValues, pull: Array, curvature: Array, rate: Any) -> I
 
 def usual_rate(rows: int, state: InducingValues) -> float:
     """A step that averages over enough batches of this size to determine the values."""
-    return min(0.3, rows / (4 * state.mean.shape[1]))
+    return min(0.2, rows / (8 * state.mean.shape[1]))
 
 
 def natural_step(

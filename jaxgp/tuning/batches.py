@@ -1,7 +1,5 @@
 """The objective of a fit by minibatches: Adam on the hyperparameters, and natural steps beside."""
 
-# Adam's first steps, by role. In a `Space` they mean the same for any data.
-import os
 from typing import Any, NamedTuple
 
 import jax
@@ -18,10 +16,8 @@ from jaxgp.parameters import slots
 from jaxgp.tuning.objective import Objective
 from jaxgp.tuning.optimizers import guarded, halving
 
-_RATES, _USUAL_RATE = (
-    {"points": float(os.environ.get("RP", 0.03)), "weight": 0.003},
-    float(os.environ.get("RU", 0.1)),
-)
+# Adam's first steps, by role. In a `Space` they mean the same for any data.
+_RATES, _USUAL_RATE = {"points": 0.03, "weight": 0.003}, 0.06
 # Steps are halved when the mean of this many has gained fewer than these nats a row.
 _WINDOW, _LEAST_GAIN = 50, 2e-3
 
@@ -46,11 +42,18 @@ class BatchObjective(Objective):
         super().__init__(*args)
         self.everything = None
 
+    def rows(self) -> Array:
+        return jnp.asarray(len((self.everything or self.data).X), self.data.X.dtype)
+
+    def _taper(self, step: Array) -> Array:
+        """Steps shrink as `max_steps` nears, so a fit that is cut short ends without noise."""
+        left = 1 - step.astype(self.data.X.dtype) / self.stage.options.max_steps
+        return jnp.clip(2.5 * left, 0.05, 1)
+
     def first_sites(self, point: Array) -> Stream:
-        assert self.key is not None and self.stage.options.batch_size
-        batch = self.data.batch(0, min(len(self.data.X), 4 * self.stage.options.batch_size))[0]
+        assert self.key is not None
         row = jax.random.randint(self.key, (), 0, 2**30, jnp.int32)
-        return Stream(minibatch.init(self.model(point), batch), row)
+        return Stream(minibatch.init(self.model(point), self.data), row)
 
     def _stochastic(self, limits: tuple) -> optax.GradientTransformationExtraArgs:
         given, space = self.stage.options.optimizer, self.space
@@ -62,7 +65,11 @@ class BatchObjective(Objective):
             strides = space.unravel(space.strides(ravel_pytree(point)[0]))
             return {name: -rates[name] * strides[name] * step for name, step in updates.items()}
 
-        adam = optax.chain(optax.scale_by_adam(0.8, 0.9), optax.stateless(scaled))
+        adam = optax.chain(
+            optax.scale_by_adam(0.9, 0.9),
+            optax.stateless(scaled),
+            optax.scale_by_schedule(self._taper),
+        )
         rows = len((self.everything or self.data).X)
         plateaus = halving(_WINDOW, _LEAST_GAIN * rows)
         return guarded(given.transformation if given else adam, *limits, space.unravel, plateaus)
@@ -87,6 +94,8 @@ class BatchObjective(Objective):
             point, jnp.zeros((2, size, outputs), point.dtype)
         )
         derivatives = expected, -slopes[0] / scale, 2 * slopes[1] / scale
-        rate = minibatch.usual_rate(size, state) * jnp.asarray(pace, point.dtype)
+        rate = (
+            minibatch.usual_rate(size, state) * jnp.asarray(pace, point.dtype) * self._taper(step)
+        )
         moved = minibatch.natural_step(state, batch, derivatives, scale, rate)
         return value + state.divergence(), gradient, None, Stream(moved, row)

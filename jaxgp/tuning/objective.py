@@ -62,11 +62,14 @@ class Objective(eqx.Module):
         has_tasks = self.stage.options.has_tasks
         return jax.tree.map(lambda array: array.sum(axis=0), values) if has_tasks else values
 
+    def rows(self) -> Array:
+        """How many observations there are."""
+        return self.data.observed().sum(dtype=self.data.X.dtype)
+
     def optimizer(self) -> optax.GradientTransformationExtraArgs:
         """The transformation that each start follows."""
         space, options = self.space, self.stage.options
-        rows = self.data.observed().sum(dtype=self.data.X.dtype)
-        limits = space.lower, space.upper, space.template.solver.resolution(rows).gain
+        limits = space.lower, space.upper, space.template.solver.resolution(self.rows()).gain
         if options.is_stochastic:
             return self._stochastic(limits)
         if options.optimizer is None:
@@ -99,7 +102,7 @@ class Objective(eqx.Module):
     def _prior(self, point: Array) -> Array:
         prior = withheld_log_prior(self.model(point), self.callbacks.priors)
         if names := self.stage.options.weak:
-            prior += default_log_prior(self.space.unravel(point), names, self.data)
+            prior += default_log_prior(self.space.unravel(point), names, self.rows())
         return jnp.asarray(prior, point.dtype)
 
     def _loss(self, point: Array, step: Array, sites: Any) -> tuple[Array, Any]:

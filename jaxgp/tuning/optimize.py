@@ -71,7 +71,9 @@ def _outcome(objective: Objective, states: OptimizerState) -> _Outcome:
     sides |= {k: jnp.where(held[k], -1, sides[k]) for k in held.keys() & sides.keys()}
     limited = jnp.array([where.any() for where in held.values()], bool).any()
     trace = jnp.where(jnp.arange(len(history)) < steps, history, -progress.loss)
-    is_weak = has_default_prior(space.unravel(point), objective.stage.options.weak, data)
+    is_weak = has_default_prior(
+        space.unravel(point), objective.stage.options.weak, objective.rows()
+    )
     tuned = floored(gp, data, fixed_too=False)
     return _Outcome(tuned, progress.status, steps, trace, sides, limited, is_weak, sites)
 

@@ -4,17 +4,14 @@ Those say little, and free lengthscales would pick the columns that happen to se
 kernel's log lengthscales, in units of each column's spread, are held together. Their mean is free.
 """
 
-import os
-
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgp.data import Data
 from jaxgp.model import GP
 from jaxgp.parameters import slots
-from jaxgp.tuning.schedule import ROWS_FOR_EACH_VALUE
+from jaxgp.tuning.schedule import ROWS_FOR_EACH_SCALE
 
-_DEVIATION = float(os.environ.get("DEV", 1.0))
+_DEVIATION = 1.0
 
 
 def weakly_held(gp: GP) -> tuple[str, ...]:
@@ -28,13 +25,13 @@ def weakly_held(gp: GP) -> tuple[str, ...]:
     )
 
 
-def has_default_prior(coordinates: dict[str, Array], names: tuple[str, ...], data: Data) -> Array:
+def has_default_prior(coordinates: dict[str, Array], names: tuple[str, ...], rows: Array) -> Array:
     """Whether the rows are few, beside the lengthscales that they would have to tell apart."""
     values = sum(coordinates[name].size for name in names if coordinates[name].size > 1)
-    return data.observed().sum() < ROWS_FOR_EACH_VALUE * values
+    return rows < ROWS_FOR_EACH_SCALE * values
 
 
-def default_log_prior(coordinates: dict[str, Array], names: tuple[str, ...], data: Data) -> Array:
+def default_log_prior(coordinates: dict[str, Array], names: tuple[str, ...], rows: Array) -> Array:
     """Its density at a point's coordinates, but for a constant."""
     squares = sum(coordinates[name].size * jnp.var(coordinates[name]) for name in names)
-    return jnp.where(has_default_prior(coordinates, names, data), -squares / (2 * _DEVIATION**2), 0)
+    return jnp.where(has_default_prior(coordinates, names, rows), -squares / (2 * _DEVIATION**2), 0)

@@ -31,10 +31,10 @@ FIRST_RESTART = FIRST_GUESS + len(GUESSES)
 _FEW_ROWS = 640
 # A sample of this many rows is trusted to tell which columns matter.
 _TRUSTED_ROWS = 2048
-# With minibatches, starts and inducing points come from this many rows.
-_SAMPLED_ROWS = 16_384
-# With fewer rows than this for each tuned value, a fit has default priors.
-ROWS_FOR_EACH_VALUE = 50
+# With minibatches, starts and inducing points come from at least this many rows.
+_SAMPLED_ROWS = 1024
+# With fewer rows than this for each of several lengthscales, a fit has default priors.
+ROWS_FOR_EACH_SCALE = 50
 # Past this many tunable values, the curvature costs more than it saves.
 _MOST_CURVED = 600
 # Past this many, a fit has no derivative, which takes their Hessian.
@@ -132,8 +132,11 @@ def has_given(gp: GP) -> bool:
 
 
 def sampled_rows(gp: GP, rows: int) -> int:
-    """How many rows stand for the data while a fit by minibatches is set up."""
-    return min(rows, max(_SAMPLED_ROWS, 8 * (gp.solver.cost.rank or 0)))
+    """How many rows stand for the data while a fit by minibatches is set up.
+
+    Inducing points chosen from many more would be mostly outliers, which batches move only slowly.
+    """
+    return min(rows, max(_SAMPLED_ROWS, 2 * (gp.solver.cost.rank or 0)))
 
 
 def _count_scales(gp: GP) -> int:
