@@ -161,8 +161,7 @@ def check_likelihood(likelihood: Likelihood, y: Any) -> None:
         found = each(likelihood, "log_predictive", arguments, y, 0.3 * ones, 0.2 * ones, ones)
         expected = jax.nn.logsumexp(logs, axis=0, b=weights)
         _agree("log_predictive, beside the integral of log_density", found, expected, 1e-3)
-        with contextlib.suppress(TypeError):  # It need not have moments.
-            _check_moments(evolve(likelihood, **{k: a[0, 0] for k, a in arguments.items()}), y)
+        _check_moments(likelihood.with_arguments({k: a[0, 0] for k, a in arguments.items()}), y)
     _check_tunable(GP(kernels.Matern32(), likelihood=likelihood), X, y)
 
 

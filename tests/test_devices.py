@@ -31,7 +31,11 @@ def models():
         "Iterative": (jaxgp.GP(k.RBF(), solver=solvers.Iterative()), 1),
         "Kronecker": (jaxgp.GP(k.Coregion(2) * k.RBF()), 1),
         "Derivatives": (jaxgp.GP(k.Derivatives(k.RBF()), jaxgp.noise.Interpolated()), 1),
-        "Laplace": (jaxgp.GP(k.RBF(), likelihood=jaxgp.likelihoods.StudentT()), 1),
+        "Laplace": (
+            jaxgp.GP(k.RBF(), likelihood=jaxgp.likelihoods.StudentT(), inference=jaxgp.Laplace()),
+            1,
+        ),
+        "Variational": (jaxgp.GP(k.RBF(), likelihood=jaxgp.likelihoods.StudentT()), 1),
     }
 
 

@@ -85,6 +85,10 @@ def counts(fit, error, **_):
     assert error < 0.15
 
 
+def digits(accuracy, log_loss, **_):
+    assert accuracy > 0.96 and log_loss < 0.15
+
+
 def meta_learning(errors, **_):
     assert errors[1] < 0.15 < 0.3 < errors[0]
 

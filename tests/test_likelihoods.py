@@ -1,19 +1,15 @@
-"""Laplace's approximation, against scikit-learn, SciPy, finite differences and exact sampling."""
+"""Each likelihood's density, expectations and moments, against SciPy; and what it refuses."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, problem
-from jax.flatten_util import ravel_pytree
-from scipy import integrate, optimize, special, stats
-from sklearn.gaussian_process import GaussianProcessClassifier
-from sklearn.gaussian_process import kernels as sk
+from helpers import assert_close
+from scipy import integrate, special, stats
 
 import jaxgp
 from jaxgp import fixed, likelihoods, solvers
 from jaxgp import kernels as k
-from jaxgp.inference import laplace
 from jaxgp.likelihoods import Bernoulli, Poisson, StudentT
 from jaxgp.modules import evolve
 
@@ -33,68 +29,6 @@ def counting(solver=None):
         likelihood=Poisson(EXPOSURE),
         solver=solver or solvers.Dense(),
     )
-
-
-def test_bernoulli_is_scikit_learns(dtype):
-    X, y = problem(90)
-    gp = jaxgp.GP(k.RBF([0.8, 1.6], 9), mean=fixed(0), likelihood=Bernoulli())
-    theirs = GaussianProcessClassifier(9 * sk.RBF([0.8, 1.6]), optimizer=None).fit(X, y > 0)
-    expected, slopes = theirs.log_marginal_likelihood(theirs.kernel_.theta, eval_gradient=True)
-    value, gradient = both(gp, X, y > 0)
-    tolerance = 1e-4 if dtype == np.float32 else 1e-8
-    assert_close(value, expected, tolerance)
-    found = np.r_[9 * gradient.kernel.variance, gradient.kernel.lengthscale * np.array([0.8, 1.6])]
-    assert_close(found, slopes, 10 * tolerance)
-    posterior = jaxgp.posterior(gp, X, y > 0)
-    assert_close(
-        posterior.predict(X + 0.1), theirs.latent_mean_and_variance(X + 0.1), 10 * tolerance
-    )
-
-
-@pytest.mark.parametrize("name", ["Poisson", "StudentT"])
-def test_the_evidence_is_laplaces_with_two_derivatives(name):
-    if name == "Poisson":
-        gp, y = counting(), COUNTS
-        logs = lambda f: stats.poisson.logpmf(y, EXPOSURE * np.exp(f))  # noqa: E731
-    else:
-        gp, y = jaxgp.GP(k.Matern32(2.0), 0.05, 0.2, likelihood=StudentT(3.0)), WILD
-        logs = lambda f: stats.t.logpdf(y, 3, f, 0.05**0.5)  # noqa: E731
-    L = np.linalg.cholesky(gp.kernel.gram(T))
-    best = optimize.minimize(
-        lambda v: v @ v / 2 - logs(0.2 + L @ v).sum(), np.zeros(40), jac="3-point", tol=1e-12
-    )
-    f, h = 0.2 + L @ best.x, 1e-4
-    W = np.maximum((2 * logs(f) - logs(f + h) - logs(f - h)) / h**2, 0)
-    expected = -best.fun - np.linalg.slogdet(np.eye(40) + L.T * W @ L)[1] / 2
-    assert (W == 0).any() == (name == "StudentT")
-
-    free, build = jaxgp.unconstrain(gp)
-    flat, unravel = ravel_pytree(free)
-    way = np.random.default_rng(1).normal(size=flat.shape)
-    value = jax.value_and_grad(lambda u: jaxgp.log_marginal_likelihood(build(unravel(u)), T, y))
-    at = jax.jit(lambda step: jax.jvp(value, (flat + step * way,), (way,)))
-    (value, gradient), (_, bend) = at(0.0)
-    ahead, behind = at(1e-5)[0], at(-1e-5)[0]
-    assert_close(value, expected, 1e-6)
-    assert_close(
-        (gradient @ way, bend), [(a - b) / 2e-5 for a, b in zip(ahead, behind, strict=True)], 1e-4
-    )
-
-
-def answers(gp):
-    y = np.where(MASK, COUNTS, np.nan)
-    posterior = jaxgp.posterior(gp, T, y, mask=MASK)
-    value, gradient = jax.value_and_grad(jaxgp.log_marginal_likelihood)(gp, T, y, mask=MASK)
-    loo = [a[MASK] for a in posterior.loo()]
-    return value, gradient.kernel, gradient.mean, posterior.predict(T[:5] + 0.3), loo
-
-
-@pytest.mark.parametrize(
-    "solver", [solvers.StateSpace, lambda: solvers.Inducing(np.r_[T, T[:5] + 0.3])]
-)
-def test_other_solvers_gain_it(solver):
-    compiled = jax.jit(answers)
-    assert_close(compiled(counting(solver())), compiled(counting()), 1e-6)
 
 
 def test_updates_and_leaving_out():
@@ -118,6 +52,145 @@ def test_each_output_has_its_own_mode():
     assert_close(jaxgp.log_marginal_likelihood(gp, T, labels), sum(apart), 1e-8)
     joined = evolve(gp, kernel=k.Coregion(2, 0) * gp.kernel)
     assert_close(jaxgp.log_marginal_likelihood(joined, T, labels), sum(apart), 1e-8)
+
+
+def censored(y, f):
+    inside = stats.norm.logpdf(y, f, 0.3)
+    return (
+        stats.norm.logcdf(-1, f, 0.3)
+        if y <= -1
+        else stats.norm.logsf(2, f, 0.3)
+        if y >= 2
+        else inside
+    )
+
+
+# Each with SciPy's density, some observations, and the values that y ranges over.
+WHOLE, REAL = np.arange(600.0), np.linspace(-40, 40, 8001)
+DENSITIES = {
+    "Bernoulli": (Bernoulli, lambda y, f: special.log_expit((2 * y - 1) * f), [0, 1], WHOLE[:2]),
+    "Poisson": (
+        lambda: Poisson(2.0),
+        lambda y, f: stats.poisson.logpmf(y, 2 * np.exp(f)),
+        [0, 90],
+        WHOLE,
+    ),
+    "Binomial": (
+        lambda: likelihoods.Binomial(50),
+        lambda y, f: np.log(special.comb(50, y)) + y * f + 50 * special.log_expit(-f),
+        [0, 17, 50],
+        WHOLE[:51],
+    ),
+    "NegativeBinomial": (
+        lambda: likelihoods.NegativeBinomial(2.0, 0.3),
+        lambda y, f: stats.nbinom.logpmf(y, 1 / 0.3, special.expit(-f - np.log(0.6))),
+        [0, 3, 90],
+        WHOLE,
+    ),
+    "Gamma": (
+        lambda: likelihoods.Gamma(3.0),
+        lambda y, f: stats.gamma.logpdf(y, 3, scale=np.exp(f) / 3),
+        [0.01, 7],
+        REAL[4001:] * 2,
+    ),
+    "StudentT": (lambda: StudentT(9.0), lambda y, f: stats.t.logpdf(y, 9, f, 0.3), [0.1, 9], REAL),
+    "Censored": (lambda: likelihoods.Censored(-1, 2), censored, [-3, 0.5, 2], None),
+}
+
+
+@pytest.mark.parametrize("name", DENSITIES)
+def test_expected_log_densities_at_any_width(name):
+    likelihood, logs, ys, _ = DENSITIES[name]
+    widths = (0.01, 1, 2) if name in ("Poisson", "Gamma") else (0.01, 1, 3 if "Neg" in name else 30)
+    cases = np.array([(y, m, s) for y in ys for m in (-2, 3) for s in widths], float)
+    z = np.linspace(-11, 11, 200_001)
+    expected = [np.average(logs(y, m + s * z), weights=np.exp(-(z**2) / 2)) for y, m, s in cases]
+    y, mean, deviation = cases.T
+    found = jax.jit(jax.vmap(likelihood().expected_log_density))(
+        y, mean, deviation**2, 0.09 + 0 * y
+    )
+    np.testing.assert_allclose(found, expected, rtol=2e-6, atol=2e-6)
+
+
+@pytest.mark.parametrize("name", DENSITIES)
+def test_moments_are_those_of_the_density(name):
+    likelihood, logs, _, ys = DENSITIES[name]
+    z, weights = np.polynomial.hermite_e.hermegauss(60)
+    if ys is None:
+        ys, mass = (0.4 + np.sqrt(0.29) * REAL).clip(-1, 2), stats.norm.pdf(REAL)
+    else:
+        mass = np.exp(logs(ys[:, None], 0.4 + 0.2**0.5 * z)) @ weights
+    mean = np.average(ys, weights=mass)
+    found = jax.jit(likelihood().moments)(*jnp.array([0.4, 0.2, 0.09]))
+    assert_close(found, (mean, np.average((ys - mean) ** 2, weights=mass)), 2e-5)
+
+
+def inflated(y, f):
+    return jnp.log(0.3 * (y == 0) + 0.7 * jax.scipy.stats.poisson.pmf(y, jnp.exp(f)))
+
+
+def beta(y, f):
+    return jax.scipy.stats.beta.logpdf(y, 9 * jax.nn.sigmoid(f), 9 * jax.nn.sigmoid(-f))
+
+
+RATE, SHARE = np.exp(1.2), special.expit(1.2)
+
+
+@pytest.mark.parametrize(
+    ("density", "expected"),
+    [
+        (lambda y, f: y * f - jnp.exp(f), (RATE, RATE)),
+        (lambda y, f: y * f - 20 * jax.nn.softplus(f), (20 * SHARE, 20 * SHARE * (1 - SHARE))),
+        (lambda y, f: -f - y * jnp.exp(-f), (RATE, RATE**2)),
+        (lambda y, f: jax.nn.log_sigmoid(jnp.where(y > 0, f, -f)), (SHARE, SHARE * (1 - SHARE))),
+        (lambda y, f: jax.scipy.stats.laplace.logpdf(y, f + 1e4, 0.01), (1e4 + 1.2, 2e-4)),
+        (inflated, (0.7 * RATE, 0.7 * RATE * (1 + 0.3 * RATE))),
+        (beta, (SHARE, SHARE * (1 - SHARE) / 10)),
+        (
+            lambda y, f: jax.scipy.stats.norm.logpdf(jnp.log(y), f, 0.5) - jnp.log(y),
+            stats.lognorm(0.5, scale=RATE).stats(),
+        ),
+        (lambda y, f: -jnp.abs(y - f) - 9, (np.nan, np.nan)),
+    ],
+    ids=["counts", "trials", "waits", "labels", "kink", "inflated", "beta", "lognormal", "unnormalised"],
+)
+def test_a_users_density_alone_gives_the_moments_of_y(density, expected):
+    found = jax.jit(likelihoods.from_function(density).conditional_moments)(*jnp.array([1.2, 0]))
+    np.testing.assert_allclose(found, expected, rtol=2e-3)
+
+
+def binomial(y, f, trials):
+    return y * f - trials * jax.nn.softplus(f)
+
+
+@pytest.mark.parametrize("mode", ["x64 off"])
+def test_a_users_density_takes_per_row_arguments(rng, tmp_path, mode):
+    trials = rng.integers(0, 30, 40)
+    y, own = (
+        rng.binomial(trials, special.expit(np.sin(T))),
+        likelihoods.from_function(binomial, trials=fixed(trials)),
+    )
+    theirs, ours = (
+        jaxgp.posterior(jaxgp.GP(k.RBF(), likelihood=each), T, y, mask=MASK)
+        for each in (own, likelihoods.Binomial(trials))
+    )
+    jaxgp.save(tmp_path / "own", theirs)
+    loaded = jaxgp.load(tmp_path / "own", like=theirs.gp)
+
+    def results(posterior):
+        return posterior.predict_observation([1, 2], trials=[3, 80]), [
+            a[MASK] for a in posterior.loo()
+        ]
+
+    assert_close([results(theirs), results(loaded)], [results(ours)] * 2, 1e-5)
+    with pytest.raises(ValueError, match="pass trials="):
+        theirs.predict_observation([1, 2])
+
+
+def test_a_masked_row_may_hold_an_impossible_value():
+    gp = jaxgp.GP(k.RBF(), likelihood=likelihoods.Gamma(3.0))
+    found = jaxgp.log_marginal_likelihood(gp, [0, 1, 2], [2, -1, 3], mask=[True, False, True])
+    assert_close(found, jaxgp.log_marginal_likelihood(gp, [0, 2], [2, 3]), 1e-10)
 
 
 def poisson(y, f):
@@ -190,33 +263,6 @@ def test_student_t_stays_near_the_clean_fit_in_raw_units(dtype):
     assert np.abs(fit.posterior.mean(grid) - expected).max() < 60  # The noise's deviation is 100.
 
 
-def test_a_search_that_does_not_converge_says_so(monkeypatch):
-    monkeypatch.setattr(laplace, "MAX_STEPS", 2)
-    gp = jaxgp.GP(k.RBF(), 0.01, likelihood=StudentT())
-    with pytest.raises(ValueError, match="mode did not converge"):
-        jaxgp.posterior(gp, T[:21], WILD[:21])
-    traced = jax.jit(jaxgp.posterior)(gp, T[:21], WILD[:21])
-    assert not traced.diagnostics["converged"]
-    assert np.isnan(traced.mean()).all()
-
-
-def test_laplace_is_close_to_exact_sampling():
-    blackjax = pytest.importorskip("blackjax")
-    gp = evolve(counting(), kernel=k.Matern32(2.0))
-    density = jaxgp.log_joint_density(gp, T, COUNTS)
-    sampler = blackjax.hmc(density, 0.02, jnp.ones(40), 70)
-
-    def step(state, key):
-        state, _ = sampler.step(key, state)
-        return state, density.latent(state.position)
-
-    keys = jax.random.split(jax.random.key(0), 6000)
-    draws = np.asarray(jax.lax.scan(step, sampler.init(jnp.zeros(40)), keys)[1])[500:]
-    mean, variance = jaxgp.posterior(gp, T, COUNTS).predict()
-    assert np.abs((draws.mean(axis=0) - mean) / variance**0.5).max() < 0.2
-    np.testing.assert_allclose(draws.std(axis=0), variance**0.5, rtol=0.1)
-
-
 @pytest.mark.parametrize(
     ("likelihood", "y", "message"),
     [
@@ -225,6 +271,16 @@ def test_laplace_is_close_to_exact_sampling():
         (Poisson, [0.5, 1, 2], "y is 0.5 in row 0.*whole"),
         (lambda: Poisson([1, 0, 1]), [0, 1, 2], "exposure is 0 in row 1"),
         (lambda: Poisson([1, 2]), [0, 1, 2], "exposure has shape"),
+        (lambda: likelihoods.Categorical(3), [0, 3, 1], "y is 3 in row 1.*0 to 2"),
+        (lambda: likelihoods.Categorical(3), [0, 1, 1.5], "y is 1.5 in row 2"),
+        (lambda: likelihoods.Categorical(3), np.eye(3), "one y for each row"),
+        (lambda: likelihoods.Categorical(1), [0, 0, 0], "at least 2"),
+        (lambda: likelihoods.Binomial([4, 2, 3]), [1, 3, 3], "y is 3 in row 1.*trials"),
+        (lambda: likelihoods.Binomial([4, 2.5, 3]), [1, 1, 3], "trials is 2.5 in row 1"),
+        (lambda: likelihoods.Binomial([4, 2, -3]), [1, 1, 0], "trials is -3 in row 2"),
+        (likelihoods.NegativeBinomial, [0, 1, 2.5], "y is 2.5 in row 2"),
+        (likelihoods.Gamma, [1, 0, 2], "y is 0 in row 1"),
+        (lambda: likelihoods.Censored([0, 5, 0], 4), [1, 1, 2], "lower is 5.0 in row 1"),
         (lambda: Bernoulli, [0, 1, 1], r"likelihoods.Bernoulli\(\)"),
     ],
 )

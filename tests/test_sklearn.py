@@ -134,8 +134,10 @@ def test_restarts_and_the_solver_are_passed_on_and_an_early_stop_warns():
 
 
 def test_the_classifier_agrees_with_scikit_learns_own():
-    labels = np.array(["low", "middle", "high"])[np.digitize(Y, [-0.5, 0.5])]
-    ours = GPClassifier(k.RBF([0.5, 2], 4), mean=0, optimize=False).fit(X, labels)
+    labels = np.where(Y > 0, "high", "low")
+    ours = GPClassifier(k.RBF([0.5, 2], 4), mean=0, inference=jaxgp.Laplace(), optimize=False).fit(
+        X, labels
+    )
     theirs = GaussianProcessClassifier(4 * sk.RBF([0.5, 2]), optimizer=None).fit(X, labels)
     assert_close(ours.log_marginal_likelihood_value_, theirs.log_marginal_likelihood_value_, 1e-8)
     # scikit-learn approximates the logistic by error functions, to about 1e-4.

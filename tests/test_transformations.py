@@ -37,6 +37,14 @@ LIKELIHOODS = {
     "Bernoulli": (lambda: {"likelihood": likelihoods.Bernoulli()}, WAVE > 0),
     "Poisson": (lambda: {"likelihood": likelihoods.Poisson(2.0)}, np.round(2 * np.exp(WAVE))),
     "StudentT": (lambda: {"likelihood": likelihoods.StudentT(), "noise_variance": 0.5}, WAVE),
+    "Categorical": (
+        lambda: {"likelihood": likelihoods.Categorical(3)},
+        np.round(WAVE.clip(-1, 1)) + 1,
+    ),
+    "Laplace": (
+        lambda: {"likelihood": likelihoods.Bernoulli(), "inference": jaxgp.Laplace()},
+        WAVE > 0,
+    ),
 }
 
 

@@ -29,7 +29,7 @@ from jaxgp.solvers.low_rank.gram import gram
 from jaxgp.solvers.low_rank.regression import precision_factor
 from jaxgp.solvers.problem import Covariance, Problem
 from jaxgp.solvers.protocols import Family
-from jaxgp.solvers.state import Moments, State, with_own_share
+from jaxgp.solvers.state import Moments, State, sum_rounding, with_own_share
 
 
 def _least_noise(dtype: np.dtype) -> float:
@@ -43,6 +43,13 @@ def _floored(problem: Problem) -> tuple[Covariance, Array]:
     floor = _least_noise(matrix.X.dtype) * matrix.scale()
     lacking = problem.masked(jnp.maximum(floor - matrix.noise - matrix.kernel.white(matrix.X), 0))
     return evolve(matrix, noise=matrix.noise + lacking), lacking.max()
+
+
+def _is_sharp(problem: Problem) -> Array:
+    """Whether the rounding error of a mean, a sum over all rows, is small beside the noise."""
+    prior = problem.kernel.diagonal(problem.X)
+    signal = problem.masked(prior / (problem.noise + problem.kernel.white(problem.X)))
+    return sum_rounding(signal.sum() ** 2 / problem.observed.sum(dtype=prior.dtype).clip(1)) < 0.1
 
 
 @eqx.filter_custom_jvp
@@ -174,7 +181,9 @@ class Iterative(Solver):
         weights, record = solved[:outputs].T, lax.stop_gradient(record)
         log_det += jnp.mean(record.log_form[outputs:])
         # Noise-free data gets jitter, but a noise that was given is never quietly replaced.
-        holds = (record.converged > 0) & ((jitter == 0) | problem.is_noise_free())
+        holds = (record.converged > 0) & (
+            (jitter == 0) & _is_sharp(problem) | problem.is_noise_free()
+        )
         quadratic = jnp.where(holds, record.quadratic[:outputs].sum(), jnp.nan)
         value = normalise(quadratic, log_det, R, problem.mask)
         value = _with_derivative(
