@@ -11,16 +11,19 @@ CUDA_JAX = 0.10.2
 # The numerical core: the algebra, and the precision that it runs in.
 CORE = conditioning evidence kernels networks posterior precision solvers block_cholesky
 
-.PHONY: demo test test-core test-transformations accelerators lint package
+.PHONY: demo test test-all test-core test-transformations accelerators lint package
 
 demo: $(VENV)/installed-demo
 	$(VENV)/bin/python examples/mauna_loa.py
 
 test: $(VENV)/installed-test
+	$(VENV)/bin/python -m pytest -q $(PYTEST) -m "not slow"
+
+test-all: $(VENV)/installed-test
 	$(VENV)/bin/python -m pytest -q $(PYTEST)
 
 test-core: $(VENV)/installed-test
-	$(VENV)/bin/python -m pytest -q $(PYTEST) $(CORE:%=tests/test_%.py)
+	$(VENV)/bin/python -m pytest -q $(PYTEST) -m "not slow" $(CORE:%=tests/test_%.py)
 
 # Every operation, solver and likelihood under every transformation. It takes many hours.
 test-transformations: $(VENV)/installed-test
@@ -28,7 +31,7 @@ test-transformations: $(VENV)/installed-test
 
 # Compiles for an H100, with no device. The CUDA plugin gets an environment of its own.
 accelerators: $(VENV)-cuda/installed-accelerators
-	JAX_PLATFORMS=cpu $(VENV)-cuda/bin/python benchmarks/accelerators.py
+	JAX_PLATFORMS=cpu TF_CPP_MIN_LOG_LEVEL=2 $(VENV)-cuda/bin/python benchmarks/accelerators.py
 
 lint: $(VENV)/installed-lint
 	$(VENV)/bin/ruff check .

@@ -18,7 +18,8 @@ from common import print_row
 from jax.experimental import topologies
 
 import jaxgp
-from jaxgp import kernels, likelihoods, solvers
+from jaxgp import kernels, likelihoods, solvers, svgp
+from jaxgp.linalg import platforms
 from jaxgp.linalg.products import product
 
 # Autotuning needs a device. The machine code is not counted, so it need not be optimised.
@@ -69,7 +70,10 @@ def prediction(gp: jaxgp.GP, X: Any, y: Any) -> Any:
 
 
 class Job(NamedTuple):
-    """A call on n rows of d columns, and its bounds in float64: launches, waits, and GB twice."""
+    """A call on n rows of d columns, and its bounds in float64: launches, waits, and GB twice.
+
+    float32 may write and hold half as much.
+    """
 
     function: Callable
     n: int
@@ -82,47 +86,43 @@ def matern(d: int) -> kernels.Kernel:
     return kernels.Matern52(np.ones(d))
 
 
-def with_solver(solver: Callable[[], solvers.Solver], **more: Callable) -> Callable[[], dict]:
-    return lambda: {"solver": solver()} | {name: make() for name, make in more.items()}
+def model(**parts: Callable) -> Callable[[], dict]:
+    """A model's arguments, made only once JAX is set up."""
+    return lambda: {name: make() for name, make in parts.items()}
 
 
-NONE = (np.inf,) * 4
+def labels(inference: Callable) -> Callable[[], dict]:
+    return model(likelihood=likelihoods.Bernoulli, noise_variance=lambda: None, inference=inference)
+
+
+def batch_step(gp: jaxgp.GP, X: Any, y: Any) -> Any:
+    state = svgp.init(gp, X, y)
+    return jax.grad(svgp.elbo)(gp, state, X, y, 10**6), svgp.natural_step(gp, state, X, y, 10**6)
+
+
+def bare_fit(gp: jaxgp.GP, X: Any, y: Any) -> Any:
+    """A fit as a bare call traces it, with its starts side by side."""
+    with platforms.only("default"):
+        return jaxgp.optimize_hyperparams(gp, X, y)
+
+
+PERIODIC = model(solver=solvers.StateSpace, kernel=lambda: kernels.Matern32() + kernels.Periodic())
+INDUCING = model(solver=lambda: solvers.Inducing(np.ones((512, 8))))
+FEATURES = model(solver=solvers.WeightSpace, kernel=lambda: kernels.RandomFeatures(matern(8), 256))
 JOBS = {
-    "Dense": Job(GRADIENT, 1000, 8, NONE),
-    "Dense, large": Job(GRADIENT, 16_384, 8, NONE),
-    "Dense, prediction": Job(prediction, 16_384, 8, NONE),
-    "StateSpace": Job(GRADIENT, 10**6, 1, NONE, with_solver(solvers.StateSpace)),
-    "StateSpace, Periodic": Job(
-        GRADIENT,
-        10**6,
-        1,
-        NONE,
-        with_solver(solvers.StateSpace, kernel=lambda: kernels.Matern32() + kernels.Periodic()),
-    ),
-    "Inducing(512)": Job(
-        GRADIENT, 10**5, 8, NONE, with_solver(lambda: solvers.Inducing(np.ones((512, 8))))
-    ),
-    "WeightSpace": Job(
-        GRADIENT,
-        10**6,
-        8,
-        NONE,
-        with_solver(solvers.WeightSpace, kernel=lambda: kernels.RandomFeatures(matern(8), 256)),
-    ),
-    "Iterative": Job(GRADIENT, 10**5, 8, NONE, with_solver(solvers.Iterative)),
-    "Iterative, one product": Job(one_product, 10**5, 8, NONE),
-    "Laplace": Job(
-        GRADIENT,
-        2000,
-        8,
-        NONE,
-        lambda: {
-            "likelihood": likelihoods.Bernoulli(),
-            "noise_variance": None,
-            "inference": jaxgp.Laplace(),
-        },
-    ),
-    "Fit": Job(jaxgp.optimize_hyperparams, 128, 8, NONE),
+    "Dense": Job(GRADIENT, 1000, 8, (80, 2, 0.11, 0.055)),
+    "Dense, large": Job(GRADIENT, 16_384, 8, (2400, 20, 28, 4.8)),
+    "Dense, prediction": Job(prediction, 16_384, 8, (400, 12, 8.1, 3.5)),
+    "StateSpace": Job(GRADIENT, 10**6, 1, (3400, 3, 5.4, 0.46), model(solver=solvers.StateSpace)),
+    "StateSpace, Periodic": Job(GRADIENT, 10**6, 1, (5000, 36, 600, 18), PERIODIC),
+    "Inducing(512)": Job(GRADIENT, 10**5, 8, (220, 6, 2.9, 2.3), INDUCING),
+    "WeightSpace": Job(GRADIENT, 10**6, 8, (540, 5, 49, 14), FEATURES),
+    "Iterative": Job(GRADIENT, 10**5, 8, (6300, 10, 330, 4.4), model(solver=solvers.Iterative)),
+    "Iterative, one product": Job(one_product, 10**5, 8, (960, 0, 50, 0.61)),
+    "Laplace": Job(GRADIENT, 2000, 8, (230, 10, 1.1, 0.32), labels(jaxgp.Laplace)),
+    "Variational": Job(GRADIENT, 2000, 8, (0, 0, 0, 0), labels(jaxgp.Variational)),
+    "Minibatch": Job(batch_step, 1024, 8, (0, 0, 0, 0), INDUCING),
+    "Fit": Job(bare_fit, 128, 8, (0, 0, 0, 0)),
 }
 
 
@@ -141,9 +141,6 @@ def compiled(request: tuple[str, str]) -> tuple:
         (gp, np.empty((job.n, job.d)), np.empty(job.n)),
     )
     program = jax.jit(job.function).lower(*arguments).compile()
-    if folder := os.environ.get("HLO_FOLDER"):
-        with open(f"{folder}/{name} {dtype}.txt", "w") as file:
-            file.write(program.as_text())
     launches, waits, written = hlo.count(program.as_text())
     use = program.memory_analysis()
     peak = use.temp_size_in_bytes + use.argument_size_in_bytes + use.output_size_in_bytes

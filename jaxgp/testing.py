@@ -161,7 +161,11 @@ def check_likelihood(likelihood: Likelihood, y: Any) -> None:
         found = each(likelihood, "log_predictive", arguments, y, 0.3 * ones, 0.2 * ones, ones)
         expected = jax.nn.logsumexp(logs, axis=0, b=weights)
         _agree("log_predictive, beside the integral of log_density", found, expected, 1e-3)
-        _check_moments(likelihood.with_arguments({k: a[0, 0] for k, a in arguments.items()}), y)
+        found = each(likelihood, "expected_log_density", arguments, y, 0.3 * ones, 0.2 * ones, ones)
+        _agree("expected_log_density, beside log_density", found, (weights * logs).sum(0), 1e-3)
+        kind, names = type(likelihood), ("moments", "conditional_moments")
+        if any(getattr(kind, name) is not getattr(Likelihood, name) for name in names):
+            _check_moments(likelihood.with_arguments({k: a[0, 0] for k, a in arguments.items()}), y)
     _check_tunable(GP(kernels.Matern32(), likelihood=likelihood), X, y)
 
 

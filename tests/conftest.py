@@ -16,6 +16,14 @@ settings.register_profile("quick", max_examples=10, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    lines = (Path(__file__).parent / "slow.txt").read_text().splitlines()
+    slow = tuple(line for line in lines if line and not line.startswith("#"))
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(slow):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def x64(request):
     """Tests run with x64 on, so that references in JAX are exact, unless their `mode` differs."""

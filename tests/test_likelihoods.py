@@ -1,4 +1,4 @@
-"""Each likelihood's density, expectations and moments, against SciPy; and what it refuses."""
+"""Each likelihood's density, expectations and moments, against SciPy; and its refusals."""
 
 import jax
 import jax.numpy as jnp
@@ -152,7 +152,17 @@ RATE, SHARE = np.exp(1.2), special.expit(1.2)
         ),
         (lambda y, f: -jnp.abs(y - f) - 9, (np.nan, np.nan)),
     ],
-    ids=["counts", "trials", "waits", "labels", "kink", "inflated", "beta", "lognormal", "unnormalised"],
+    ids=[
+        "counts",
+        "trials",
+        "waits",
+        "labels",
+        "kink",
+        "inflated",
+        "beta",
+        "lognormal",
+        "unnormalised",
+    ],
 )
 def test_a_users_density_alone_gives_the_moments_of_y(density, expected):
     found = jax.jit(likelihoods.from_function(density).conditional_moments)(*jnp.array([1.2, 0]))

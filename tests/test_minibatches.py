@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import assert_close, problem
+from jax.flatten_util import ravel_pytree
 from scipy import special
 
 import jaxgp
@@ -33,7 +34,10 @@ def test_natural_steps_on_all_rows_reach_the_collapsed_optimum(name):
     for _ in range(150):
         state = svgp.natural_step(gp, state, X, y, 120, rate=0.7)
     expected = jax.value_and_grad(jaxgp.log_marginal_likelihood)(gp, X, y)
-    assert_close(jax.value_and_grad(svgp.elbo)(gp, state, X, y, 120), expected, 1e-5)
+    value, gradient = jax.value_and_grad(svgp.elbo)(gp, state, X, y, 120)
+    assert_close(
+        (value, ravel_pytree(gradient)[0]), (expected[0], ravel_pytree(expected[1])[0]), 1e-6
+    )
     ours, theirs = svgp.posterior(gp, state, X, y, refine=False), jaxgp.posterior(gp, X, y)
     assert_close((ours.predict(Z), ours.loo()), (theirs.predict(Z), theirs.loo()), 1e-5)
     thirds = [svgp.elbo(gp, state, X[i::3], y[i::3], 120) for i in range(3)]

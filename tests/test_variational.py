@@ -1,4 +1,4 @@
-"""Variational inference: against a direct optimum and exact sampling, and as default fits use it."""
+"""Variational inference, against a direct optimum and exact sampling, and in default fits."""
 
 import jax
 import jax.numpy as jnp

@@ -109,13 +109,9 @@ class Batch(NamedTuple):
     mean: Array
     variance: Array
 
-    def by_function(self, values: Array, state: InducingValues) -> Array:
-        """Values for each entry, with a row for each row of the state's mean."""
-        return values.reshape(-1, len(state.mean)).T
-
     def statistics(self, state: InducingValues, gradient: Array, W: Array) -> tuple[Array, Array]:
         """Φ g and Φ W Φᵀ for each function. Curvature upwards counts as none."""
-        gradient, W = (self.by_function(a, state) for a in (gradient, jnp.maximum(W, 0)))
+        gradient, W = (a.reshape(-1, len(state.mean)).T for a in (gradient, jnp.maximum(W, 0)))
         products = lax.map(lambda W: inner(self.features * W, self.features), W)
         return inner(gradient, self.features), products
 
@@ -145,11 +141,12 @@ def init(gp: GP, data: Data) -> InducingValues:
     prior = InducingValues(order, 0 * eye[:, 0], eye, eye, 0 * eye[0, 0, 0])
     batch = reader(gp, prior, data)(data)
     sites = jnp.where(data.observed(), first_sites(batch.observations), 0)
-    return _moved(prior, *batch.statistics(prior, *sites), 1.0)
+    return _moved(prior, batch.statistics(prior, *sites), 1.0)
 
 
-def _moved(state: InducingValues, pull: Array, curvature: Array, rate: Any) -> InducingValues:
+def _moved(state: InducingValues, statistics: Any, rate: Any) -> InducingValues:
     """A natural-gradient step, from the `statistics` of all the rows."""
+    pull, curvature = statistics
     target = curvature + jnp.eye(state.mean.shape[1], dtype=curvature.dtype)
     new = InducingValues.of(state.order, state.mean, (1 - rate) * state.precision + rate * target)
     return evolve(new, mean=state.mean + rate * new.times_covariance(pull - state.mean))
@@ -168,7 +165,7 @@ def natural_step(
     The mean's move is halved while it would lower the batch's ELBO, as it may far from the optimum.
     """
     expected, *slopes = derivatives
-    new = _moved(state, *(scale * a for a in batch.statistics(state, *slopes)), rate)
+    new = _moved(state, [scale * a for a in batch.statistics(state, *slopes)], rate)
     move = new.mean - state.mean
     shift = matmul(move, batch.features).T.reshape(batch.mean.shape)
     rounding = jnp.finfo(move.dtype).eps ** 0.5 * scale * expected.size
@@ -221,7 +218,7 @@ def refined(gp: GP, state: InducingValues, data: Data) -> tuple[InducingValues, 
 
     def step(carry: tuple) -> tuple:
         count, rate, old, found, _ = carry
-        new = _moved(old, *found[1:], jnp.where(count > 0, rate, 0))
+        new = _moved(old, found[1:], jnp.where(count > 0, rate, 0))
         trial = _one_pass(gp, new, data)
         gain = trial[0] - found[0]
         is_done = (jnp.abs(gain) < rate * tolerance) | gp.is_gaussian & (count > 0)

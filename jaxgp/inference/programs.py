@@ -94,7 +94,7 @@ def _noise(model: Conditioned, X: Array) -> Array:
 
 
 def _prediction(model: Conditioned, mean: Array, spread: Array) -> Prediction:
-    return Prediction(squeezed(mean), squeezed(spread + _poison(model)))
+    return Prediction(squeezed(mean + _poison(model)), squeezed(spread + _poison(model)))
 
 
 def _moments(model: Conditioned, query: Query, prior_mean: Array | float = 0.0) -> Moments:
@@ -145,7 +145,7 @@ def log_predictive(model: Conditioned, new: Data) -> Array:
     noise = _noise(model, new.X) + (0 if new.y_var is None else new.y_var)
     columns = new.filled(new.y), *latent_moments(model, new.X), noise
     densities = in_chunks(model.prior.likelihood, "log_predictive", new.arguments, *columns)
-    return squeezed(jnp.where(new.observed(), densities, 0))
+    return squeezed(jnp.where(new.observed(), densities + _poison(model), 0))
 
 
 @Program

@@ -5,6 +5,7 @@ is then the sites' own evidence, plus Σ E[log p(y | f) - log site(f)].
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import equinox as eqx
@@ -69,8 +70,7 @@ def _optimum_jvp(primals: tuple, tangents: tuple) -> tuple:
         zeros = jnp.zeros_like(found.sites)
         return _optimum_at(at(lax.custom_root(error, zeros, lambda _, x: x, solve)))
 
-    value, change = eqx.filter_jvp(followed, primals[:2], tangents[:2])
-    return value, change
+    return eqx.filter_jvp(followed, primals[:2], tangents[:2])
 
 
 def _correction(observations: Observations, optimum: _Optimum) -> Array:
@@ -94,7 +94,7 @@ def _greatest_elbo(regression: Layout, observations: Observations, found: Point)
 @_greatest_elbo.def_jvp
 def _greatest_elbo_jvp(primals: tuple, tangents: tuple) -> tuple:
     held = _optimum(*primals)
-    value, change = eqx.filter_jvp(lambda *model: _elbo(*model, held), primals[:2], tangents[:2])
+    value, change = eqx.filter_jvp(partial(_elbo, optimum=held), primals[:2], tangents[:2])
     return value, jnp.zeros_like(value) if change is None else change
 
 
@@ -137,7 +137,8 @@ class Variational(Inference):
         found, steps, converged = _search(regression, observations, None)
         evidence = _evidence(regression, observations, found, converged)
         diagnostics = {"converged": converged, "natural_gradient_steps": steps}
-        return Sites(*_optimum(regression, observations, found)[:2], evidence, diagnostics)
+        optimum = _optimum(regression, observations, found)
+        return Sites(optimum.residual, optimum.noise, evidence, diagnostics)
 
     def start(self, observations: Observations) -> Array:
         return _shifted(first_sites(observations), observations, 1)

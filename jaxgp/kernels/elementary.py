@@ -1,4 +1,4 @@
-"""Functions as polynomials, good to rounding. JAX 0.10's own are not vectorised on a CPU."""
+"""Functions as polynomials, good to rounding. XLA's own are not vectorised on a CPU."""
 
 import math
 from collections.abc import Callable

@@ -22,6 +22,7 @@ from jaxgp.parameters import Parameterized, Role, require_role
 
 # How many draws a prediction averages, over several latent functions.
 PREDICTIVE_DRAWS = 4096
+_PLAIN_ROW = {"role": "real", "per_row": None}
 
 
 def per_row(role: Role, default: float | None = None) -> Any:
@@ -137,7 +138,7 @@ def new_arguments(likelihood: Likelihood, given: dict[str, Any], *, required: bo
     if unknown := sorted(given.keys() - own.keys()):
         raise ValueError(f"{likelihood!r} takes no {unknown[0]}.")
     for name, value in own.items():
-        about = fields[name].metadata if name in fields else {"role": "real", "per_row": None}
+        about: Any = fields[name].metadata if name in fields else _PLAIN_ROW
         if name in given:
             found[name] = as_real(given[name], name)
             if isinstance(found[name], np.ndarray):

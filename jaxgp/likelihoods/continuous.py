@@ -112,8 +112,8 @@ class Censored(Likelihood):
     upper: Array = per_row("limit", np.inf)
 
     def __init__(self, lower: Any = None, upper: Any = None):
-        self.lower = -np.inf if lower is None else lower
-        self.upper = np.inf if upper is None else upper
+        limits: Any = -np.inf if lower is None else lower, np.inf if upper is None else upper
+        self.lower, self.upper = limits
 
     def log_density(self, y: Array, f: Array, noise: Array) -> Array:
         z = (self.latent(y) - f) / jnp.sqrt(noise)

@@ -18,21 +18,16 @@ def _by_score(log_density: Callable, f: Array) -> tuple[Array, Array, Array]:
 
     Its score ∂ log p / ∂f is linear in y, has mean 0, and has minus its own mean slope as variance.
     """
-    score = jax.grad(log_density, 1)
-    scores, slopes = jax.vmap(jax.value_and_grad(score, 1), (0, None))(
-        jnp.array([1, 2, 7], f.dtype), f
-    )
-    gain, rounding = scores[1] - scores[0], 100 * jnp.finfo(f.dtype).eps * jnp.abs(scores).max()
-    is_linear = (jnp.abs(scores[2] - scores[0] - 6 * gain) <= rounding) & (gain != 0)
-    # Near 0, only the score at y = 0 keeps the mean's digits.
-    at_zero = jax.value_and_grad(score, 1)(jnp.zeros_like(gain), f)
-    origin = jnp.where(jnp.abs(at_zero[0] + gain - scores[0]) <= rounding, 0, 1)
-    value, slope = (
-        jnp.where(origin, a[0], b) for a, b in zip((scores, slopes), at_zero, strict=True)
-    )
-    offset = -value / gain
-    variance = -(slope + offset * (slopes[1] - slopes[0])) / gain**2
-    return origin + offset, jnp.maximum(variance, 0), is_linear
+    ys, score = jnp.array([1, 2, 0, 7, 1e6, -1e6], f.dtype), jax.grad(log_density, 1)
+    scores, slopes = jax.vmap(jax.value_and_grad(score, 1), (0, None))(ys, f)
+    can_occur, gain = jnp.isfinite(jax.vmap(log_density, (0, None))(ys, f)), scores[1] - scores[0]
+    rounding = 100 * jnp.finfo(f.dtype).eps * jnp.abs(scores[:2]).max() * (1 + jnp.abs(ys))
+    is_on_line = jnp.abs(scores - scores[0] - (ys - 1) * gain) <= rounding
+    is_linear = jnp.all(is_on_line | ~can_occur) & can_occur[:2].all() & (gain != 0)
+    origin = jnp.where(is_on_line[2], 2, 0)  # Only the score at 0 keeps a small mean's digits.
+    offset = -scores[origin] / gain
+    variance = -(slopes[origin] + offset * (slopes[1] - slopes[0])) / gain**2
+    return ys[origin] + offset, jnp.maximum(variance, 0), is_linear
 
 
 def _by_sum(log_density: Callable[[Array], Array], support: Array, dtype: np.dtype) -> tuple:
@@ -56,7 +51,7 @@ def _by_sum(log_density: Callable[[Array], Array], support: Array, dtype: np.dty
         grid = centre + reach * jnp.linspace(-1, 1, 33, dtype=dtype)
         return grid[jnp.argmax(log_mass(jnp.sinh(grid)))], None
 
-    reaches = (32 / 16.0 ** np.arange(9)).astype(dtype)
+    reaches = jnp.asarray(32 / 16.0 ** np.arange(9), dtype)
     mode = jnp.sinh(lax.scan(zoom, jnp.zeros((), dtype), reaches)[0])
     steps = np.outer([-1, 1], 4.0 ** np.arange(-15, 20)).astype(dtype).ravel()
     is_near = log_mass(mode + steps) > log_mass(mode[None]) - 2
@@ -77,7 +72,7 @@ def _by_sum(log_density: Callable[[Array], Array], support: Array, dtype: np.dty
 def moments_of_density(log_density: Callable[[Array, Array], Array], f: Array) -> tuple:
     """They are NaN unless `log_density(y, f)` is an exponential family's, or is normalised."""
 
-    def summed() -> tuple[Array, Array]:
+    def summed() -> tuple:
         mean, variance, total = jax.vmap(
             lambda support: _by_sum(lambda y: log_density(y, f), support, f.dtype)
         )(jnp.arange(_SHARES + 1, dtype=jnp.int32))

@@ -26,7 +26,8 @@ def normal_rule(mean: Array, variance: Array, bend: Array, width: Array) -> tupl
     """
     deviation = jnp.sqrt(variance + jnp.finfo(mean.dtype).tiny ** 0.25)
     centre = jnp.clip((bend - mean) / deviation, -_REACH, _REACH)
-    scale = jnp.clip(width / deviation, 1e-4, _REACH)
+    # A bend far out in the tail matters little, and is given fewer nodes.
+    scale = jnp.clip(width / deviation + (centre / 4) ** 4, 1e-4, _REACH)
     ends = jnp.arcsinh((jnp.array([[-_REACH], [_REACH]], mean.dtype) - centre) / scale)
     growth = jnp.exp(ends * (1 + _SIDE_NODES.astype(mean.dtype)) / 2).ravel()
     z = centre + scale * (growth - 1 / growth) / 2

@@ -5,7 +5,6 @@ argument needs a default, and anything more needs a new version with a migration
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -71,6 +70,11 @@ def _posterior(
     return Posterior.from_data(gp, Data(X, y, **rows), size, columns, values)
 
 
+def _values(**stored: Any) -> svgp.State:
+    derived: dict[str, Any] = {"covariance": None, "log_det": None}  # `from_data` finds these.
+    return svgp.State(**stored, **derived)
+
+
 def _of_posterior(posterior: Posterior) -> dict[str, Any]:
     return vars(posterior.data) | {"size": posterior.used, "values": posterior.solution.values}
 
@@ -102,9 +106,7 @@ TAGS = {
     "GP": Tag(GP, "kernel noise_variance mean solver likelihood inference dtype", _model),
     "Laplace": Tag(Laplace),
     "Variational": Tag(Variational),
-    "svgp.State": Tag(
-        svgp.State, "order mean precision", partial(svgp.State, covariance=None, log_det=None)
-    ),
+    "svgp.State": Tag(svgp.State, "order mean precision", _values),
     "Posterior": Tag(
         Posterior,
         "gp X y y_var mask arguments shape size columns values",

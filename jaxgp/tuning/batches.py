@@ -55,7 +55,9 @@ class BatchObjective(Objective):
         row = jax.random.randint(self.key, (), 0, 2**30, jnp.int32)
         return Stream(minibatch.init(self.model(point), self.data), row)
 
-    def _stochastic(self, limits: tuple) -> optax.GradientTransformationExtraArgs:
+    def _stochastic(
+        self, limits: tuple[Array, Array, Array]
+    ) -> optax.GradientTransformationExtraArgs:
         given, space = self.stage.options.optimizer, self.space
         rates = {
             slot.name: _RATES.get(slot.mark.role, _USUAL_RATE) for slot in slots(space.template)

@@ -76,7 +76,9 @@ class Objective(eqx.Module):
             return quasi_newton(*limits, space.strides, curved=self.has_curvature)
         return guarded(options.optimizer.transformation, *limits, space.unravel)
 
-    def _stochastic(self, limits: tuple) -> optax.GradientTransformationExtraArgs:
+    def _stochastic(
+        self, limits: tuple[Array, Array, Array]
+    ) -> optax.GradientTransformationExtraArgs:
         given = self.stage.options.optimizer.transformation
         return guarded(given, *limits, self.space.unravel, halving(20, 1e-12))
 

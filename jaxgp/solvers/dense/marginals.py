@@ -20,11 +20,17 @@ def _solved(K: Array, noise: Array, R: Array, mask: Array | None) -> tuple[Array
     return inverse, matmul(inverse, R), row_sums(inverse * K)
 
 
+def _moments(K: Array, noise: Array, R: Array, weights: Array, own: Array) -> tuple[Array, Array]:
+    """K A⁻¹R is also R - S A⁻¹R, which keeps more digits in a row that its site pins down."""
+    mean = jnp.where(own[:, None] > 0.5, R - noise[:, None] * weights, matmul(K, weights))
+    return mean, own * noise
+
+
 @eqx.filter_custom_jvp
 def marginals(K: Array, noise: Array, R: Array, mask: Array | None) -> tuple[Array, Array]:
     """It takes n³ flops. A derivative takes O(n²) in the noise or R, and one product in K."""
     _, weights, own = _solved(K, noise, R, mask)
-    return matmul(K, weights), own * noise
+    return _moments(K, noise, R, weights, own)
 
 
 @marginals.def_jvp
@@ -38,4 +44,4 @@ def _marginals_jvp(primals: tuple, tangents: tuple) -> tuple:
     if dK is not None:
         dmean += matmul(C, matmul(dK, weights))
         dvariance += row_sums(matmul(C, dK) * C)
-    return (matmul(K, weights), own * noise), (dmean, dvariance)
+    return _moments(K, noise, R, weights, own), (dmean, dvariance)
