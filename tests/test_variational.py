@@ -192,5 +192,8 @@ def test_fits_recover_the_function_and_the_scatter(likelihood, y, tuned, truth):
 @pytest.mark.parametrize("name", ["iris", "wine", "breast_cancer"])
 def test_the_default_classifier_is_calibrated(name):
     X, y = getattr(datasets, f"load_{name}")(return_X_y=True)
-    shares = model_selection.cross_val_predict(GPClassifier(), X, y, cv=3, method="predict_proba")
+    folds = model_selection.StratifiedKFold(3, shuffle=True, random_state=0)
+    shares = model_selection.cross_val_predict(
+        GPClassifier(), X, y, cv=folds, method="predict_proba"
+    )
     assert metrics.log_loss(y, shares) < 0.1

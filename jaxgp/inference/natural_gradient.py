@@ -155,7 +155,8 @@ def search(
 
     def is_open(state: _Search) -> Array:
         is_alive = (state.steps < MAX_STEPS) & (state.length > 1e-6)
-        return (state.steps == 0) | is_alive & ~has_converged(state)
+        # A start that has converged still takes one step, so that a fit's errors do not add up.
+        return is_alive & ((state.steps < 2) | ~has_converged(state))
 
     def step(state: _Search) -> _Search:
         old, is_first = state.point, state.steps == 0

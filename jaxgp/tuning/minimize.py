@@ -31,7 +31,7 @@ class OptimizerState(NamedTuple):
         progress: How far it has come.
         steps: How many evaluations it has had.
         history: Its best objective after each.
-        sites: Those of its best point, from which the next evaluation's inference starts.
+        sites: The latest from near its best point, from which the next evaluation's inference starts.
     """
 
     point: Array
@@ -72,8 +72,8 @@ def _step(objective: Objective, state: OptimizerState) -> OptimizerState:
     assert isinstance(progress, Progress)
     point = jnp.clip(state.point + updates, space.lower, space.upper)
     history = state.history.at[state.steps].set(-progress.loss)
-    is_best = jnp.isfinite(value) if is_stochastic else value <= progress.loss
-    sites = jax.tree.map(partial(jnp.where, is_best), sites, state.sites)
+    is_near = jnp.isfinite(value) if is_stochastic else value < progress.loss + 1
+    sites = jax.tree.map(partial(jnp.where, is_near), sites, state.sites)
     return OptimizerState(point, progress, state.steps + 1, history, sites)
 
 
