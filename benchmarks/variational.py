@@ -54,6 +54,39 @@ def tables(options: argparse.Namespace) -> None:
             )
 
 
+def sampling(options: argparse.Namespace) -> None:
+    """Default fits beside NUTS on the same hyperparameters: probabilities, and then rates."""
+    import blackjax
+    import jax
+
+    import jaxgp
+    from jaxgp import likelihoods
+
+    jax.config.update("jax_enable_x64", True)
+    print_row(["set", "rows", "largest gap", "mean gap"], header=True)
+    for name, likelihood, link in (
+        ("banana", likelihoods.Bernoulli(), jax.nn.sigmoid),
+        ("coal_yearly", likelihoods.Poisson(), jax.numpy.exp),
+    ):
+        table = np.loadtxt(options.data / f"{name}.csv", delimiter=",", skiprows=1)
+        X, y = table[:, :-1], table[:, -1]
+        fit = jaxgp.optimize_hyperparams(
+            jaxgp.GP(jaxgp.kernels.Matern52(), likelihood=likelihood), X, y
+        )
+        density, key = jaxgp.log_joint_density(fit.gp, X, y), jax.random.key(0)
+        (state, tuned), _ = blackjax.window_adaptation(blackjax.nuts, density).run(key, 0 * y, 400)
+        sampler = blackjax.nuts(density, **tuned)
+
+        def step(state: Any, key: Any, sampler: Any = sampler, density: Any = density) -> tuple:
+            state, _ = sampler.step(key, state)
+            return state, density.latent(state.position)
+
+        exact = link(jax.lax.scan(step, state, jax.random.split(key, 3000))[1]).mean(axis=0)
+        gaps = np.abs(fit.posterior.predict_observation(X).mean - exact)
+        gaps = gaps if name == "banana" else gaps / exact
+        print_row([name, len(y), float(gaps.max()), float(gaps.mean())])
+
+
 _COLUMNS = ["seconds", "status", "steps", "accuracy", "log loss"]
 
 
@@ -182,7 +215,7 @@ def svgp(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     serve(worker)
-    jobs = {job.__name__: job for job in (tables, digits, letter, stream, svgp)}
+    jobs = {job.__name__: job for job in (tables, sampling, digits, letter, stream, svgp)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--data", type=Path, default=Path("data"))

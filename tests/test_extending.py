@@ -250,7 +250,13 @@ def test_the_likelihood_fits_logistic_errors(rng, tmp_path):
             lambda f: np.diag(2 * stats.logistic.pdf(seen, f, scale) / scale),
         )
 
-    fit = assert_job(jaxgp.GP(kernels.Matern52(), likelihood=Logistic()), X, y, reference, tmp_path)
+    fit = assert_job(
+        jaxgp.GP(kernels.Matern52(), likelihood=Logistic(), inference=jaxgp.Laplace()),
+        X,
+        y,
+        reference,
+        tmp_path,
+    )
     assert_allclose(np.sqrt(3 * fit.gp.noise_variance) / np.pi, 15, rtol=0.4)
     mean, variance = fit.posterior.predict(X[:7])
     observed = fit.posterior.predict_observation(X[:7])
@@ -305,7 +311,13 @@ def test_several_latent_functions_classify_three_labels(rng, tmp_path):
             latents=3,
         )
 
-    fit = assert_job(jaxgp.GP(kernels.Matern52(), likelihood=Softmax()), X, y, reference, tmp_path)
+    fit = assert_job(
+        jaxgp.GP(kernels.Matern52(), likelihood=Softmax(), inference=jaxgp.Laplace()),
+        X,
+        y,
+        reference,
+        tmp_path,
+    )
     assert np.mean(fit.posterior.mean(X).argmax(axis=1) == logits.argmax(axis=1)) > 0.8
 
 

@@ -28,8 +28,7 @@ def at_shared_size(function: Callable, rows: tuple, axes: Callable[[int], tuple]
         axes: From the number of a result's axes to those that run over the points.
     """
     count = len(jax.tree.leaves(rows)[0])
-    step = max(8, 2 ** (count.bit_length() - 3))
-    size = count if count < 2 else min(-(-count // step) * step, padded_size(count))
+    size = next((small for small in (0, 1, 8, 32) if count <= small), padded_size(count))
     if size == count or not is_bare():
         return function(*rows)
 

@@ -220,12 +220,12 @@ def refined(gp: GP, state: InducingValues, data: Data) -> tuple[InducingValues, 
         count, rate, old, found, _ = carry
         new = _moved(old, found[1:], jnp.where(count > 0, rate, 0))
         trial = _one_pass(gp, new, data)
-        gain = trial[0] - found[0]
-        is_done = (jnp.abs(gain) < rate * tolerance) | gp.is_gaussian & (count > 0)
-        kept = jax.tree.map(
-            partial(jnp.where, gain > -tolerance * is_done), (new, trial), (old, found)
-        )
-        return count + 1, jnp.where(gain > 0, rate, rate / 2), *kept, is_done
+        gain, gradient = trial[0] - found[0], trial[1] - new.mean
+        is_kept = gain > -tolerance - 10 * jnp.finfo(dtype).eps * jnp.abs(trial[0])
+        left = jnp.sum(gradient * new.times_covariance(gradient)) / 2
+        is_done = is_kept & (count > 0) & ((left < tolerance) | (gain < rate * tolerance))
+        kept = jax.tree.map(partial(jnp.where, is_kept), (new, trial), (old, found))
+        return count + 1, jnp.where(is_kept, rate, rate / 2), *kept, is_done
 
     # The first pass only evaluates the start, so that a pass is compiled once.
     unknown = jnp.array(-jnp.inf, dtype), state.mean, state.precision

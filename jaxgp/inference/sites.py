@@ -108,6 +108,10 @@ class Inference(Parameterized):
     def sites(self, regression: Layout, observations: Observations) -> Sites:
         """The sites, found by regressions `given` trial ones."""
 
+    def least_gain(self, gain: Array, rows: Array, latents: int) -> Array:
+        """The gain, in nats, at which a fit stops, given the solver's own."""
+        return gain
+
     def start(self, observations: Observations) -> Any:
         """What a search begins from, if a fit's evaluations can hand that on to each other."""
 

@@ -104,15 +104,20 @@ def _shifted(sites: Array, observations: Observations, sign: int) -> Array:
     return sites.at[0].add(sign * sites[1] * mean)
 
 
+def _least_gain(gain: Array, rows: Array, latents: int) -> Array:
+    """A fit is patient while its evaluations are cheap. A fifth of a nat changes no prediction."""
+    return jnp.maximum(gain, jnp.minimum(gain * latents * (rows / 500) ** 2, 0.2))
+
+
 def _search(regression: Layout, observations: Observations, start: Array | None) -> tuple:
     regression, observations, start = lax.stop_gradient((regression, observations, start))
     dtype = regression.residual.dtype
     rows, eps = observations.data.observed().sum(dtype=dtype), jnp.finfo(dtype).eps
-    gain = regression.solver.resolution(rows).gain
+    gain, latents = regression.solver.resolution(rows).gain, observations.likelihood.latents
     if start is None:
-        start, tolerance = first_sites(observations), jnp.asarray(eps**0.85, dtype)
+        start, tolerance = first_sites(observations), eps**0.9 * rows * latents
     else:
-        start, tolerance = _shifted(start, observations, -1), gain / 10
+        start, tolerance = _shifted(start, observations, -1), _least_gain(gain, rows, latents) / 20
     rounding = jnp.maximum(eps**0.5 * rows, gain / 100)
     return natural_gradient.search(regression.marginals(), observations, start, tolerance, rounding)
 
@@ -139,6 +144,9 @@ class Variational(Inference):
         diagnostics = {"converged": converged, "natural_gradient_steps": steps}
         optimum = _optimum(regression, observations, found)
         return Sites(optimum.residual, optimum.noise, evidence, diagnostics)
+
+    def least_gain(self, gain: Array, rows: Array, latents: int) -> Array:
+        return _least_gain(gain, rows, latents)
 
     def start(self, observations: Observations) -> Array:
         return _shifted(first_sites(observations), observations, 1)

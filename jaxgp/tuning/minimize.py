@@ -31,7 +31,7 @@ class OptimizerState(NamedTuple):
         progress: How far it has come.
         steps: How many evaluations it has had.
         history: Its best objective after each.
-        sites: The latest from near its best point, from which the next evaluation's inference starts.
+        sites: The latest from near its best point. The next evaluation starts from them.
     """
 
     point: Array

@@ -69,7 +69,11 @@ class Objective(eqx.Module):
     def optimizer(self) -> optax.GradientTransformationExtraArgs:
         """The transformation that each start follows."""
         space, options = self.space, self.stage.options
-        limits = space.lower, space.upper, space.template.solver.resolution(self.rows()).gain
+        gp, rows = space.template, self.rows()
+        gain = gp.solver.resolution(rows).gain
+        if not gp.is_gaussian:
+            gain = inference_of(gp).least_gain(gain, rows, gp.likelihood.latents)
+        limits = space.lower, space.upper, gain
         if options.is_stochastic:
             return self._stochastic(limits)
         if options.optimizer is None:

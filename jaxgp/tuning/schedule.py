@@ -171,15 +171,21 @@ def _multistart(gp: GP, rows: int, columns: int, options: Options, is_cubic: boo
     """The stages of an exact solver. If it is cubic, starts are compared on a sample."""
     given, restarts = (GIVEN,) * has_given(gp), _restarts(options)
     starts = (*given, *range(FIRST_GUESS, FIRST_RESTART))
+    if not gp.likelihood.has_noise and _count_scales(gp) == 1 and columns > 3:
+        starts = (*given, FIRST_GUESS, FIRST_GUESS + USUAL)  # The others differ mostly in noise.
     # Early values say little of where a start will end, so all get some steps.
-    rounds = ((len(starts), 6), (4, 15)) if options.optimizer is None else ((len(starts), 1),)
+    rounds = (
+        ((len(starts), 6), (len(starts) * 2 // 3, 15))
+        if options.optimizer is None
+        else ((len(starts), 1),)
+    )
     if rows <= _FEW_ROWS or not (is_cubic and options.is_default):
         return [Stage(options, (*starts, *restarts), rounds)]
 
     size = int(np.clip(2 ** round(np.log2(rows / 4)), 256, _TRUSTED_ROWS))
     on_sample = Stage(options._replace(restarts=0), starts, rounds, size)
     on_all = Stage(options, (WINNER, *given, *restarts), ((2, 1),))
-    if size >= _TRUSTED_ROWS or not _is_ard(gp, columns):
+    if size >= _TRUSTED_ROWS or options.weak or not _is_ard(gp, columns):
         return [on_sample, on_all]
 
     # A fit to so small a sample would drop, for good, columns that all the rows would keep.

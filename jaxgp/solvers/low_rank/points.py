@@ -1,5 +1,7 @@
 """Inducing points: their basis functions, and how they are chosen from the rows."""
 
+from functools import partial
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -7,12 +9,12 @@ from jax import Array, lax
 
 from jaxgp.kernels import Kernel
 from jaxgp.kernels.base import terms
+from jaxgp.linalg.blocks import invert_by_halves
 from jaxgp.linalg.cholesky import cholesky
 from jaxgp.linalg.matrices import Explicit
 from jaxgp.linalg.platforms import per_platform
 from jaxgp.linalg.primitives import inner, matmul, whiten
 from jaxgp.linalg.rows import scattered
-from jaxgp.solvers.low_rank.gram import whitener
 from jaxgp.solvers.low_rank.regression import Basis
 
 # Points are chosen in rounds, each from a pool of fresh rows and the last round's runners-up.
@@ -65,7 +67,8 @@ class InducingBasis(Basis):
 @eqx.filter_custom_jvp
 def inverse_root(basis: InducingBasis) -> Array:
     """U⁻ᵀ for the basis's `factor`, with a derivative of three products and no solve."""
-    return whitener(basis.factor()[0])
+    U = basis.factor()[0]
+    return per_platform(partial(invert_by_halves, U), lambda plan: plan.leaf).T
 
 
 @inverse_root.def_jvp
