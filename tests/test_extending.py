@@ -279,7 +279,7 @@ def test_a_per_row_field_follows_its_rows(rng, tmp_path):
             lambda f: np.diag(n * special.expit(f) * special.expit(-f)),
         )
 
-    gp = jaxgp.GP(kernels.Matern52(), likelihood=Binomial(trials[:48]))
+    gp = jaxgp.GP(kernels.Matern52(), likelihood=Binomial(trials[:48]), inference=jaxgp.Laplace())
     fit = assert_job(gp, X, y, reference, tmp_path, trials=trials[48:])
     mean, variance = map(np.asarray, fit.posterior.predict(X[48:]))
     assert np.abs(mean - odds[48:]).mean() < 0.4

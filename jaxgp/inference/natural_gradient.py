@@ -18,7 +18,7 @@ from jaxgp.solvers.state import Moments
 
 MAX_STEPS = 500
 # How many past steps are combined, and how many may pass without progress at rounding level.
-_MEMORY, _PATIENCE = 10, 4
+_MEMORY, _PATIENCE = 10, 5
 Marginals = Callable[[Array, Array], Moments]
 
 

@@ -115,7 +115,11 @@ def _search(regression: Layout, observations: Observations, start: Array | None)
     rows, eps = observations.data.observed().sum(dtype=dtype), jnp.finfo(dtype).eps
     gain, latents = regression.solver.resolution(rows).gain, observations.likelihood.latents
     if start is None:
-        start, tolerance = first_sites(observations), eps**0.9 * rows * latents
+        # Small problems are taken nearly to rounding, so that their results are smooth.
+        tolerance = jnp.minimum(
+            eps**1.2 * rows * jnp.maximum(latents * rows / 100, 1) ** 4, eps**0.5
+        )
+        start = first_sites(observations)
     else:
         start, tolerance = _shifted(start, observations, -1), _least_gain(gain, rows, latents) / 20
     rounding = jnp.maximum(eps**0.5 * rows, gain / 100)

@@ -148,7 +148,8 @@ def _sweep_pivot(k: Any, swept: Swept, diagonal: Array, cut: Tiling, invert: boo
     """Eliminates pivot tile k."""
     tiles, R = swept.tiles, swept.solution
     count, side = diagonal.shape
-    columns, rows = (index.tolist() for index in np.triu_indices(count))
+    indices = np.triu_indices(count)
+    columns, rows = (a.tolist() if cut.unrolled else a.astype(np.int32) for a in indices)
     pivot = _get(tiles, _position(k, k, count))
     L, V, well_conditioned = _factor_pivot(pivot, _get(diagonal, k), cut, invert)
 
