@@ -9,7 +9,7 @@ PYTEST ?= -n 2 --dist loadfile
 CUDA_JAX = 0.10.2
 
 # The numerical core: the algebra, and the precision that it runs in.
-CORE = conditioning evidence kernels networks posterior precision solvers block_cholesky
+CORE = conditioning evidence kernels networks posterior precision block_cholesky
 
 .PHONY: demo test test-all test-core test-transformations accelerators lint package
 
