@@ -80,7 +80,8 @@ class Migration:
         elif tag.startswith("solvers."):
             fields.pop("mesh", None)
         arguments = {name: self._convert(node) for name, node in fields.items()}
-        if tag == "GP" and arguments["likelihood"].get("tag") != "likelihoods.Gaussian":
+        likelihood = arguments.get("likelihood") if tag == "GP" else None
+        if likelihood and likelihood.get("tag") != "likelihoods.Gaussian":
             arguments["inference"] = {"tag": "Laplace", "arguments": {}}  # It was the only method.
         values = arguments["parameters"]["dict"] if tag == "function" else arguments
         for name in marks.keys() & values.keys():
