@@ -1,7 +1,7 @@
 """The posterior's means and variances at the data's own rows, from one inversion of A = K + S.
 
-Its covariance is B S, where B = K A⁻¹ = I - S A⁻¹. B's diagonal is taken from the first form, as
-the second cancels for a vague row.
+Its covariance is B S, where B = K A⁻¹ = I - S A⁻¹. The first form keeps its digits in a row whose
+noise is over its prior variance, and the second in the others.
 """
 
 import equinox as eqx
@@ -17,12 +17,15 @@ def _solved(K: Array, noise: Array, R: Array, mask: Array | None) -> tuple[Array
     """A⁻¹, which is 0 in masked rows; A⁻¹R; and B's diagonal."""
     inverse, _ = inverted(Explicit(K, jnp.diagonal(K) + noise, jnp.diagonal(K), mask))
     inverse = inverse if mask is None else inverse * mask
-    return inverse, matmul(inverse, R), row_sums(inverse * K)
+    own = jnp.where(
+        noise > jnp.diagonal(K), row_sums(inverse * K), 1 - noise * jnp.diagonal(inverse)
+    )
+    return inverse, matmul(inverse, R), own
 
 
 def _moments(K: Array, noise: Array, R: Array, weights: Array, own: Array) -> tuple[Array, Array]:
-    """K A⁻¹R is also R - S A⁻¹R, which keeps more digits in a row that its site pins down."""
-    mean = jnp.where(own[:, None] > 0.5, R - noise[:, None] * weights, matmul(K, weights))
+    is_vague = (noise > jnp.diagonal(K))[:, None]
+    mean = jnp.where(is_vague, matmul(K, weights), R - noise[:, None] * weights)
     return mean, own * noise
 
 
