@@ -34,6 +34,9 @@ def test_a_mesh(devices, hosts):
     assert all(len(found) == 1 for found in owners.values())
 
 
-def test_users_meshes():
+@pytest.mark.parametrize("flag", ["off", "on"])
+def test_users_meshes(flag):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "sharding_job.py"]
-    subprocess.run(command, cwd=TESTS, timeout=900, check=True)
+    subprocess.run(
+        [*command, "-k", "off" if flag == "off" else "not off"], cwd=TESTS, timeout=900, check=True
+    )

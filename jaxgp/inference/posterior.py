@@ -192,7 +192,11 @@ class Posterior(Conditioned):
 
     def _with_moments(self, result: Prediction, means: Array) -> Prediction:
         """Raises in a bare call if the moments of y could not be found from a user's density."""
-        if not self.prior.is_gaussian and has_failed(means):
+        if (
+            not self.prior.is_gaussian
+            and has_failed(means)
+            and not has_failed(self.solution.evidence)
+        ):
             raise ValueError(
                 f"The mean of y cannot be found from {self.gp.likelihood!r}, whose density does "
                 "not sum to 1. Include its normalising constant, or subclass Likelihood and define "
