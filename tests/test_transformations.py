@@ -98,12 +98,12 @@ def differences(*case):
             12 * h
         )
 
-    def gradient(u):
-        return np.array([along(lambda u: float(f(u)), u, way) for way in np.eye(3)])
+    def gradient(u, h=2e-3):
+        return np.array([along(lambda u: float(f(u)), u, way, h) for way in np.eye(3)])
 
     with jax.enable_x64(True):
         f = function(*case)
-        return np.array([gradient(u) for u in POINTS]), along(gradient, POINTS[0], WAY)
+        return np.array([gradient(u, 5e-4) for u in POINTS]), along(gradient, POINTS[0], WAY)
 
 
 def scanned(f, points):

@@ -29,6 +29,8 @@ class Point(NamedTuple):
         sites: λ and τ.
         mean: The posterior's at each row, less the prior's.
         variance: Likewise.
+        centre: Where a change of τ alone leaves a site's slope as it is: as a rule, the mean.
+        weights: K⁻¹ times the mean.
         expected: Each observation's expected log density.
         step: The whole natural-gradient step.
         added: What was added to W, where that is negative or nearly so.
@@ -37,6 +39,8 @@ class Point(NamedTuple):
     sites: Array
     mean: Array
     variance: Array
+    centre: Array
+    weights: Array
     expected: Array
     step: Array
     added: Array
@@ -44,13 +48,18 @@ class Point(NamedTuple):
     def standardised(self, change: Array) -> Array:
         """A change of the sites, as what it would do to each mean and variance, in their units."""
         shift, precision = change[..., 0, :, :], change[..., 1, :, :]
-        parts = (shift - precision * self.mean) * jnp.sqrt(self.variance), precision * self.variance
+        parts = (
+            (shift - precision * self.centre) * jnp.sqrt(self.variance),
+            precision * self.variance,
+        )
         return jnp.stack(parts, axis=-3)
 
     def natural(self, change: Array) -> Array:
         """The inverse of `standardised`."""
         precision = change[1] / self.variance
-        return jnp.stack([change[0] * lax.rsqrt(self.variance) + precision * self.mean, precision])
+        return jnp.stack(
+            [change[0] * lax.rsqrt(self.variance) + precision * self.centre, precision]
+        )
 
     def distance(self) -> Array:
         """Roughly how many nats are left to gain."""
@@ -81,23 +90,43 @@ def as_observations(sites: Array) -> Moments:
     return sites[0] / sites[1], 1 / sites[1]
 
 
+def unevaluated(observations: Observations, sites: Array) -> Point:
+    """A point of which only the sites mean anything."""
+    ones = jnp.ones_like(sites[0])
+    return Point(
+        sites, ones, ones, ones, ones, jnp.zeros_like(observations.data.y), 0 * sites, ones
+    )
+
+
+def observed_moments(observations: Observations, mean: Array, variance: Array) -> Moments:
+    """Moments that are harmless where y is masked, and have no variance of 0."""
+    observed, least = observations.data.observed(), jnp.finfo(mean.dtype).tiny ** 0.5
+    return jnp.where(observed, mean, 0), jnp.where(observed, variance.clip(least), 1)
+
+
+def answered(
+    observations: Observations, sites: Array, moments: Moments, centre: Array, weights: Array
+) -> Point:
+    """The point of some sites, from the likelihood's answer to the moments that they give."""
+    expected, gradient, curvature = observations.expected_derivatives(*moments)
+    precision = sites_for(observations, moments[0], gradient, curvature)[1]
+    change = precision - sites[1]
+    step = jnp.stack([gradient - weights + change * centre, change]) * observations.data.observed()
+    return Point(sites, *moments, centre, weights, expected, step, precision - curvature)
+
+
 def evaluate(marginals: Marginals, observations: Observations, sites: Array) -> Point:
     """One regression on the sites, and the likelihood's answer to it."""
-    mean, variance = marginals(*as_observations(sites))
-    observed, least = observations.data.observed(), jnp.finfo(mean.dtype).tiny ** 0.5
-    mean, variance = jnp.where(observed, mean, 0), jnp.where(observed, variance.clip(least), 1)
-    expected, gradient, curvature = observations.expected_derivatives(mean, variance)
-    target = sites_for(observations, mean, gradient, curvature)
-    step = jnp.where(observed, target - sites, 0)
-    return Point(sites, mean, variance, expected, step, target[1] - curvature)
+    mean, variance = observed_moments(observations, *marginals(*as_observations(sites)))
+    return answered(observations, sites, (mean, variance), mean, sites[0] - sites[1] * mean)
 
 
-def _gain(old: Point, new: Point) -> Array:
+def gain(old: Point, new: Point) -> Array:
     """The rise of the ELBO, less what `added` keeps the sites from following.
 
     No determinant is needed: along the way, each precision 1 / v is nearly linear in τ.
     """
-    weights = sum(point.sites[0] - point.sites[1] * point.mean for point in (old, new))
+    weights = old.weights + new.weights
     ratio, before, after = new.variance / old.variance - 1, old.sites[1], new.sites[1]
     between = new.variance * jnp.where(ratio == 0, 1, jnp.log1p(ratio) / ratio)
     terms = after * (new.variance - between) + before * (between - old.variance)
@@ -118,7 +147,7 @@ def _proposal(point: Point, past: Array, length: Array) -> Array:
     # Precisions stay positive, and do not leap to values that would take many steps to undo.
     move /= jnp.maximum(move[1] * point.variance / 10, 1)
     precision = jnp.maximum(move[1], -0.8 * point.sites[1])
-    return point.sites + move + (precision - move[1]) * jnp.stack([point.mean, point.mean**0])
+    return point.sites + move + (precision - move[1]) * jnp.stack([point.centre, point.centre**0])
 
 
 class _Search(NamedTuple):
@@ -131,22 +160,22 @@ class _Search(NamedTuple):
 
 
 def search(
-    marginals: Marginals,
-    observations: Observations,
-    start: Array,
+    evaluate: Callable[[Array], Point],
+    start: Point,
     tolerance: Array,
     rounding: Array,
+    most_steps: int | None = None,
 ) -> tuple[Point, Array, Array]:
-    """The sites, how many regressions they took, and whether they converged.
+    """The sites, how many evaluations they took, and whether they converged.
 
     A step that lowers the ELBO is taken back, and the next is a plain one of half the length.
 
     Args:
-        marginals: From `Layout.marginals`.
-        observations: The data's likelihood.
-        start: The first sites.
+        evaluate: From sites to their point.
+        start: The first sites, `unevaluated`.
         tolerance: The `Point.distance` at which to stop.
         rounding: How many nats the solver's own error may hide.
+        most_steps: When to give up, if before `MAX_STEPS`.
     """
 
     def has_converged(state: _Search) -> Array:
@@ -154,15 +183,15 @@ def search(
         return (distance < tolerance) | (distance < rounding) & (state.idle >= _PATIENCE)
 
     def is_open(state: _Search) -> Array:
-        is_alive = (state.steps < MAX_STEPS) & (state.length > 1e-6)
+        is_alive = (state.steps < (most_steps or MAX_STEPS)) & (state.length > 1e-6)
         # A start that has converged still takes one step, so that a fit's errors do not add up.
         return is_alive & ((state.steps < 2) | ~has_converged(state))
 
     def step(state: _Search) -> _Search:
         old, is_first = state.point, state.steps == 0
-        sites = jnp.where(is_first, start, _proposal(old, state.past, state.length))
-        new = evaluate(marginals, observations, sites)
-        is_better = (_gain(old, new) > -rounding) & jnp.isfinite(new.distance())
+        sites = jnp.where(is_first, start.sites, _proposal(old, state.past, state.length))
+        new = evaluate(sites)
+        is_better = (gain(old, new) > -rounding) & jnp.isfinite(new.distance())
         latest = jnp.stack([new.sites - old.sites, new.step - old.step])
         past = jnp.where(is_better & ~is_first, jnp.concatenate([latest[None], state.past[:-1]]), 0)
         point = jax.tree.map(lambda a, b: jnp.where(is_better | is_first, a, b), new, old)
@@ -175,8 +204,7 @@ def search(
         return _Search(point, past, length, state.steps + 1, nearest, (state.idle + 1) * ~is_nearer)
 
     # The first step only evaluates the start, so that the regression is compiled once.
-    ones, one, none = jnp.ones_like(start[0]), jnp.ones((), start.dtype), jnp.int32(0)
-    blank = Point(start, ones, ones, jnp.zeros_like(observations.data.y), 0 * start, ones)
-    past = jnp.zeros((_MEMORY, 2, *start.shape), start.dtype)
-    last = lax.while_loop(is_open, step, _Search(blank, past, one, none, one * jnp.inf, none))
+    one, none = jnp.ones((), start.sites.dtype), jnp.int32(0)
+    past = jnp.zeros((_MEMORY, 2, *start.sites.shape), one.dtype)
+    last = lax.while_loop(is_open, step, _Search(start, past, one, none, one * jnp.inf, none))
     return last.point, last.steps, has_converged(last)

@@ -116,6 +116,20 @@ class Layout(Module):
         of_problem = protocols.marginals(self.solver_for(pooled), pooled)
         return lambda residual, noise: self.by_row(self.given(residual, noise).each(of_problem))
 
+    def covariances(self) -> Callable[[Array, Array], tuple[Array, Array, Array]] | None:
+        """`marginals`, with the covariance of each problem's rows, if the solver has those."""
+        pooled = self.problem()
+        solver, rows = self.solver_for(pooled), len(pooled.X)
+        if not isinstance(solver, protocols.Covariances):
+            return None
+        of_problem = solver.covariances(pooled)
+
+        def run(residual: Array, noise: Array) -> tuple[Array, Array, Array]:
+            moments, covariance = self.given(residual, noise).each(of_problem)
+            return *self.by_row(moments), covariance.reshape(-1, rows, rows)
+
+        return run
+
     def by_row(self, results: Moments) -> Moments:
         """Gathers a pair of results that have a row for each of the data's."""
         return self.gather(results[0], len(self.X)), self.gather(results[1], len(self.X))

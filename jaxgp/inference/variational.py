@@ -13,8 +13,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgp.inference import natural_gradient
-from jaxgp.inference.natural_gradient import Point, as_observations, evaluate, first_sites
+from jaxgp.inference import look_ahead, natural_gradient
+from jaxgp.inference.natural_gradient import (
+    Point,
+    as_observations,
+    evaluate,
+    first_sites,
+    unevaluated,
+)
 from jaxgp.inference.outputs import Layout
 from jaxgp.inference.sites import Inference, Observations, Sites
 from jaxgp.likelihoods import Gaussian
@@ -117,13 +123,16 @@ def _search(regression: Layout, observations: Observations, start: Array | None)
     if start is None:
         # Small problems are taken nearly to rounding, so that their results are smooth.
         tolerance = jnp.minimum(
-            eps**1.2 * rows * jnp.maximum(latents * rows / 100, 1) ** 4, eps**0.5
+            eps**1.2 * rows * jnp.maximum(latents * rows / 100, 1) ** 6, eps**0.25
         )
         start = first_sites(observations)
     else:
         start, tolerance = _shifted(start, observations, -1), _least_gain(gain, rows, latents) / 20
     rounding = jnp.maximum(eps**0.5 * rows, gain / 100)
-    return natural_gradient.search(regression.marginals(), observations, start, tolerance, rounding)
+    limits = unevaluated(observations, start), tolerance, rounding
+    if len(regression.X) >= look_ahead.LEAST_ROWS and (covariances := regression.covariances()):
+        return look_ahead.search(covariances, observations, *limits)
+    return natural_gradient.search(partial(evaluate, regression.marginals(), observations), *limits)
 
 
 def _evidence(regression: Layout, observations: Observations, found: Point, holds: Array) -> Array:

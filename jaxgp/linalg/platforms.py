@@ -196,6 +196,14 @@ def tiling(n: int, plan: Plan, *, hot: bool = False) -> Tiling:
     wanted = min(max(math.ceil(n / 8), min(math.ceil(n / 4), fast), least), greatest)
     leaves = math.ceil(even_split(n, wanted) / plan.leaf)
     # A side is a whole number of leaves. Of those nearby, take the one that pads the least.
-    sides = [plan.leaf * (leaves + step) for step in ((0, 1, -1) if plan.eliminate else (0,))]
-    side = min(filter(None, sides), key=lambda side: -n % side)
-    return Tiling(side, plan.leaf, plan.eliminate, hot and n <= side * plan.unroll)
+    sizes = [(plan.leaf * leaves, plan.leaf)]
+    if plan.eliminate:
+        sizes += [(plan.leaf * (leaves + step), plan.leaf) for step in (1, -1) if leaves + step]
+        sizes += [
+            (leaf * leaves, leaf)
+            for leaf in range(plan.leaf - 1, plan.leaf * 3 // 4, -1)
+            if leaf * leaves % 16 == 0
+        ]
+    # Odd leaves run a little slower, so they must save more than a fiftieth.
+    side, leaf = min(sizes, key=lambda size: -n % size[0] + (size[1] != plan.leaf) * n / 50)
+    return Tiling(side, leaf, plan.eliminate, hot and n <= side * plan.unroll)

@@ -24,6 +24,14 @@ class Curvature(Protocol):
 
 
 @runtime_checkable
+class Covariances(Protocol):
+    """A solver that finds the posterior's whole covariance at the rows along with its diagonal."""
+
+    def covariances(self, problem: Problem) -> Callable[[Problem], tuple[Moments, Array]]:
+        """`marginals`, with that covariance in float32. It has no derivative."""
+
+
+@runtime_checkable
 class Minibatches(Protocol):
     """A solver whose posterior is that of m weights, a priori N(0, I), whatever the rows are."""
 

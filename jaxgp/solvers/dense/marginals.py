@@ -29,6 +29,13 @@ def _moments(K: Array, noise: Array, R: Array, weights: Array, own: Array) -> tu
     return mean, own * noise
 
 
+def covariance(K: Array, noise: Array, R: Array, mask: Array | None) -> tuple[tuple, Array]:
+    """`marginals`, and the whole covariance in float32."""
+    inverse, weights, own = _solved(K, noise, R, mask)
+    B = jnp.where(jnp.eye(len(K), dtype=bool), own, -noise[:, None] * inverse)
+    return _moments(K, noise, R, weights, own), (B * noise).astype(jnp.float32)
+
+
 @eqx.filter_custom_jvp
 def marginals(K: Array, noise: Array, R: Array, mask: Array | None) -> tuple[Array, Array]:
     """It takes n³ flops. A derivative takes O(n²) in the noise or R, and one product in K."""

@@ -15,7 +15,7 @@ from jaxgp.solvers.base import Cost, Solver
 from jaxgp.solvers.dense import information, kronecker
 from jaxgp.solvers.dense.block_cholesky import BlockCholesky, block_cholesky
 from jaxgp.solvers.dense.density import log_density, precisions
-from jaxgp.solvers.dense.marginals import marginals
+from jaxgp.solvers.dense.marginals import covariance, marginals
 from jaxgp.solvers.expansion import KernelExpansion
 from jaxgp.solvers.limits import float32_limit
 from jaxgp.solvers.problem import Covariance, Problem
@@ -144,6 +144,10 @@ class Dense(Solver):
     def marginals(self, problem: Problem) -> Callable[[Problem], Moments]:
         K = problem.kernel.square(problem.X)
         return lambda problem: marginals(K, problem.noise, problem.residual, problem.mask)
+
+    def covariances(self, problem: Problem) -> Callable[[Problem], tuple[Moments, Array]]:
+        K = problem.kernel.square(problem.X)
+        return lambda problem: covariance(K, problem.noise, problem.residual, problem.mask)
 
     def score(self, family: Family, point: Array) -> tuple[Array, Array, Array]:
         def describe(point: Array) -> tuple[Covariance, Array]:
