@@ -57,7 +57,7 @@ def _ahead(
     start = unevaluated(observations, here.sites.at[0].set(0))
     end, _, converged = natural_gradient.search(evaluate, start, tolerance, rounding, _MOST_STEPS)
     sites = end.sites.at[0].set(end.weights + end.sites[1] * end.mean)
-    return end._replace(sites=sites, centre=end.mean), converged
+    return end._replace(sites=sites, centre=end.mean, step=0 * sites), converged
 
 
 class _Search(NamedTuple):
@@ -90,13 +90,11 @@ def search(
         is_better = is_first | (gain(old._replace(added=state.ahead.added), here) > -rounding)
 
         # Far from the optimum, the model is not worth solving well.
-        ahead, has_settled = _ahead(
-            observations, here, V, jnp.clip(1e-6 * state.left, tolerance, 1), rounding
-        )
+        enough = jnp.maximum(tolerance, 1e-6 * jnp.where(is_first, 0, state.left))
+        ahead, has_settled = _ahead(observations, here, V, enough, rounding)
         left = jnp.sum(here.standardised(ahead.sites - sites) ** 2)
         is_noise = (left < rounding) & (left > state.left / 4)
-        converged = has_settled & (ahead.distance() < jnp.maximum(tolerance, rounding * is_noise))
-        converged &= (left < _TRUST * tolerance) | is_noise
+        converged = has_settled & ((left < _TRUST * tolerance) & (enough <= tolerance) | is_noise)
         new = _Search(
             here,
             ahead,
@@ -112,6 +110,6 @@ def search(
     last = lax.while_loop(
         lambda state: ~state.converged & (state.steps < _MOST_REGRESSIONS) & (state.length > 1e-4),
         step,
-        _Search(start, start, one, jnp.int32(0), 1e4 * one, jnp.array(False)),
+        _Search(start, start, one, jnp.int32(0), jnp.inf * one, jnp.array(False)),
     )
     return last.ahead, last.steps, last.converged

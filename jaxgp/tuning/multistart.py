@@ -114,6 +114,8 @@ def next_stage(
     if last.stage.only_picks:  # The preferred start among those that do nearly as well as any.
         is_good = loss <= loss.min() + 0.1 * len(last.data.X)
         winner = points[np.array(last.stage.starts)][jnp.argmax(is_good)]
+    elif stage.options.weak:  # A prior keeps columns from being dropped by a few rows.
+        winner = leader(states).progress.best
     else:
         winner = _recalled(last.space, leader(states).progress.best)
     candidates = candidates._replace(points=points.at[WINNER].set(winner))

@@ -72,7 +72,9 @@ class Objective(eqx.Module):
         gp, rows = space.template, self.rows()
         gain = gp.solver.resolution(rows).gain
         if not gp.is_gaussian:
-            gain = inference_of(gp).least_gain(gain, rows, gp.likelihood.latents)
+            # A sample's optimum is only a start, so it stops as a fit to more rows would.
+            judged = 8 * rows if self.stage.rows else rows
+            gain = inference_of(gp).least_gain(gain, judged, gp.likelihood.latents)
         limits = space.lower, space.upper, gain
         if options.is_stochastic:
             return self._stochastic(limits)
