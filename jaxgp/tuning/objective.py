@@ -19,7 +19,7 @@ from jaxgp.tuning.callbacks import Callbacks
 from jaxgp.tuning.floor import floored
 from jaxgp.tuning.optimizers import guarded, halving, quasi_newton
 from jaxgp.tuning.priors import default_log_prior
-from jaxgp.tuning.schedule import Stage, wants_curvature
+from jaxgp.tuning.schedule import WINNER, Stage, wants_curvature
 from jaxgp.tuning.space import Space
 
 
@@ -79,7 +79,12 @@ class Objective(eqx.Module):
         if options.is_stochastic:
             return self._stochastic(limits)
         if options.optimizer is None:
-            return quasi_newton(*limits, space.strides, curved=self.has_curvature)
+            # With no curvature, a first step goes to the edge. From a winner, that is too far.
+            is_near = WINNER in self.stage.starts and not gp.is_gaussian
+            radius = 0.4 if is_near else 1.5
+            return quasi_newton(
+                *limits, space.strides, curved=self.has_curvature, first_radius=radius
+            )
         return guarded(options.optimizer.transformation, *limits, space.unravel)
 
     def _stochastic(

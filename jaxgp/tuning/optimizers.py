@@ -86,7 +86,13 @@ def _direction(model: _Model, free: Array, radius: Array, strides: Array) -> Arr
 
 
 def quasi_newton(
-    lower: Array, upper: Array, tolerance: Array, strides: Callable[[Array], Array], *, curved: bool
+    lower: Array,
+    upper: Array,
+    tolerance: Array,
+    strides: Callable[[Array], Array],
+    *,
+    curved: bool,
+    first_radius: float = 1.5,
 ) -> optax.GradientTransformationExtraArgs:
     """Damped quasi-Newton steps within a trust region and a box.
 
@@ -102,7 +108,7 @@ def quasi_newton(
         pairs = jnp.zeros((3 if curved else 20, len(params)), params.dtype)
         curvature = jnp.zeros((len(params),) * 2, params.dtype) if curved else None
         one = jnp.ones((), params.dtype)
-        return _start(params, _Model(0 * params, curvature, pairs, pairs, 1.5 * one, one))
+        return _start(params, _Model(0 * params, curvature, pairs, pairs, first_radius * one, one))
 
     def update(
         gradient: Any,
