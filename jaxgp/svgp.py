@@ -102,7 +102,7 @@ def natural_step(
     """The state after one natural-gradient step on a batch, out of `num_data` rows.
 
     The state forgets a share `rate` of what it knew, so it averages over about 1 / rate batches.
-    By default that is enough to hold eight rows for each inducing point, and is at most 0.2.
+    By default that is enough to hold 8 m √p rows, for p latent functions, and is at most 0.2.
     """
     model, data = _admit(gp, X, y, **rows)
     rate = minibatch.usual_rate(len(data.X), state) if rate is None else rate

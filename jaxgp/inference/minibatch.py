@@ -153,8 +153,12 @@ def _moved(state: InducingValues, statistics: Any, rate: Any) -> InducingValues:
 
 
 def usual_rate(rows: int, state: InducingValues) -> float:
-    """A step that averages over enough batches of this size to determine the values."""
-    return min(0.2, rows / (8 * state.mean.shape[1]))
+    """A step that averages over enough batches of this size to determine the values.
+
+    A label says much of only a few classes, so more functions need more rows.
+    """
+    functions, points = state.mean.shape
+    return min(0.2, rows / (8 * points * functions**0.5))
 
 
 def natural_step(
