@@ -12,7 +12,7 @@ from sklearn import datasets, metrics, model_selection
 import jaxgp
 from jaxgp import GP, likelihoods, solvers
 from jaxgp import kernels as k
-from jaxgp.inference import natural_gradient
+from jaxgp.inference import look_ahead, natural_gradient
 from jaxgp.likelihoods import Bernoulli, Categorical, Poisson, StudentT
 from jaxgp.modules import evolve
 from jaxgp.sklearn import GPClassifier
@@ -91,6 +91,35 @@ def test_other_solvers_agree_with_dense(name):
     gp = GP(kernel + k.White(0.05), mean=0.2, likelihood=Poisson())
     solver = getattr(solvers, name)(*[np.r_[T, T[:5] + 0.3]] * (name == "Inducing"))
     assert_close(answers(evolve(gp, solver=solver)), answers(gp), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["zeros", "outliers", "classes", "correlated"])
+def test_looking_ahead_ends_as_the_plain_search_does_in_fewer_regressions(name, dtype, monkeypatch):
+    t, rng = np.linspace(0, 10, 70), np.random.default_rng(1)
+    wave, kernel = np.sin(t) + 0.3 * rng.normal(size=70), k.Matern32(2.0, 40.0)
+    options, y = {
+        "zeros": lambda: ({"likelihood": Poisson()}, rng.poisson(50 * (t > 5))),
+        "outliers": lambda: (
+            {"likelihood": StudentT(), "noise_variance": 0.1},
+            wave + 20 * (t % 3 < 0.1),
+        ),
+        "classes": lambda: ({"likelihood": Categorical(3)}, np.digitize(wave, [-0.4, 0.4])),
+        "correlated": lambda: ({"likelihood": Bernoulli()}, np.c_[wave > 0, wave > 0.5]),
+    }[name]()
+    gp, found = GP(k.Coregion(2) * kernel if y.ndim > 1 else kernel, **options), []
+    for least in (0, 1000):
+        monkeypatch.setattr(look_ahead, "LEAST_ROWS", least)
+        jax.clear_caches()
+        found.append(jaxgp.posterior(gp, t, y, mask=np.arange(70) % 9 > 0))
+
+    def results(posterior):
+        mean, variance = posterior.predict()
+        mean = mean - mean[:, :1] if name == "classes" else mean  # A softmax sees only differences.
+        return posterior.log_marginal_likelihood, mean, variance
+
+    assert_close(*map(results, found), np.finfo(dtype).eps ** 0.3)
+    steps = [p.diagnostics["natural_gradient_steps"] for p in found]
+    assert steps[0] < steps[1]
 
 
 def test_estimated_variances_leave_iterative_close_to_dense(rng):
