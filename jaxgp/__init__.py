@@ -7,7 +7,11 @@ from jaxgp import kernels, likelihoods, means, noise, solvers, svgp
 from jaxgp.inference.evidence import log_marginal_likelihood
 from jaxgp.inference.joint import log_joint_density
 from jaxgp.inference.laplace import Laplace
-from jaxgp.inference.objectives import log_posterior_density, loo_log_density
+from jaxgp.inference.objectives import (
+    log_posterior_density,
+    loo_log_density,
+    restricted_log_likelihood,
+)
 from jaxgp.inference.posterior import Posterior, Prediction, posterior
 from jaxgp.inference.variational import Variational
 from jaxgp.model import GP
@@ -49,6 +53,7 @@ __all__ = [
     "optimize_hyperparams",
     "param",
     "posterior",
+    "restricted_log_likelihood",
     "save",
     "solvers",
     "svgp",

@@ -52,13 +52,18 @@ _MAY_VANISH = ("variance", "noise", "slope_variance")
 
 @dataclasses.dataclass(frozen=True)
 class Mark:
-    """What is known about a hyperparameter besides its value."""
+    """What is known about a hyperparameter besides its value.
+
+    `estimated` is for a coefficient of the mean that a fit has tuned. A posterior estimates such a
+    one from its own data, and counts its uncertainty.
+    """
 
     role: Role = "real"
     unset: bool = False
     fixed: bool = False
     bounds: tuple[Any, Any] | None = None
     prior: Callable[[Array], Array] | None = None
+    estimated: bool = False
 
     @property
     def positive(self) -> bool:
@@ -263,7 +268,10 @@ class Parameterized(Module):
     def __repr__(self) -> str:
         marks, parts = dict(self.marks), []
         for field in dataclasses.fields(self)[1:]:
-            if field.name in ("dtype", "inference") and getattr(self, field.name) is None:
+            if (
+                field.name in ("dtype", "inference", "columns")
+                and getattr(self, field.name) is None
+            ):
                 continue
             text = show(getattr(self, field.name))
             if marks.get(field.name, Mark()).fixed:

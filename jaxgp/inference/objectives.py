@@ -1,4 +1,4 @@
-"""Densities besides the evidence: for cross-validation, and for sampling hyperparameters."""
+"""Densities besides the evidence: restricted, leave-one-out, and of the hyperparameters."""
 
 import jax
 import jax.numpy as jnp
@@ -7,8 +7,9 @@ from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxgp.data import Data
+from jaxgp.inference import trend
 from jaxgp.inference.evidence import evidence, require_success
-from jaxgp.inference.problems import approximate, observations_of
+from jaxgp.inference.problems import approximate, build_problem, observations_of
 from jaxgp.inference.sites import cavities
 from jaxgp.likelihoods import Gaussian
 from jaxgp.model import GP, admit, smaller
@@ -49,6 +50,39 @@ def loo_log_density(
     """
     model, data = admit(gp, X, y, y_var, mask)
     value = _loo_log_density(data.X.dtype, model, data, given=(X, y))
+    require_success(gp, value)
+    return value
+
+
+@program(advise=smaller)
+def _restricted(gp: GP, data: Data) -> Array:
+    regression = build_problem(gp, data)
+    return regression.evidence() + (
+        trend.integrated_out(gp, regression) if trend.has_trend(gp) else 0
+    )
+
+
+def restricted_log_likelihood(
+    gp: GP,
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    y_var: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+) -> Float[Array, ""]:
+    """The evidence, integrated over the free coefficients of a constant or linear mean (REML).
+
+    For q coefficients with basis functions H, it is the evidence at their best values, plus
+    ½ q log 2π - ½ log |HᵀA⁻¹H|. As `optimize_hyperparams`'s `objective`, it takes away the downward
+    bias of the variances. It needs Gaussian noise, and takes the arguments of
+    `log_marginal_likelihood`.
+    """
+    model, data = admit(gp, X, y, y_var, mask)
+    if not gp.is_gaussian:
+        raise ValueError(
+            f"restricted_log_likelihood needs Gaussian noise, and not {gp.likelihood!r}."
+        )
+    value = _restricted(data.X.dtype, trend.marked(model), data, given=(X, y))
     require_success(gp, value)
     return value
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -30,6 +30,8 @@ class Layout(Module):
         noise: The noise variances, of shape `(n, 1)` or `(n, p)`.
         mask: What is observed, likewise, or None for all.
     """
+
+    is_correlated: ClassVar[bool] = False
 
     solver: Solver
     kernel: Kernel
@@ -130,6 +132,18 @@ class Layout(Module):
 
         return run
 
+    def solved(self, state: State) -> tuple[dict[str, Any], Array]:
+        """`protocols.solved` for each problem, with A⁻¹ residual as `(n, p)`."""
+        fields, weights = self.each(lambda p, s: protocols.solved(self.solver_for(p), p, s), state)
+        return fields, self.gather(weights, len(self.X))
+
+    def moved(self, state: State, change: Array) -> State:
+        """`protocols.moved` for each problem."""
+        changes = self.given(change, self.noise).each(lambda problem: problem.residual)
+        return self.each(
+            lambda p, *rest: protocols.moved(self.solver_for(p), p, *rest), state, changes
+        )
+
     def by_row(self, results: Moments) -> Moments:
         """Gathers a pair of results that have a row for each of the data's."""
         return self.gather(results[0], len(self.X)), self.gather(results[1], len(self.X))
@@ -170,6 +184,8 @@ class Separate(Layout):
 
 class Stacked(Layout):
     """Correlated outputs, as one output on n · p rows whose last column is the output's number."""
+
+    is_correlated: ClassVar[bool] = True
 
     is_isotopic: bool = eqx.field(static=True)
 

@@ -318,7 +318,7 @@ class Posterior(Conditioned):
         result maps `(m, d)` points to `(num, m)` values, in time linear in m.
         """
         update = self._run(programs.pathwise_update, key, count(num), given=None)
-        return Paths(self, update, count(num))
+        return Paths(self, update, key, count(num))
 
     @_by_rows
     def components(self, X: ArrayLike | None = None) -> dict[str, Prediction]:
@@ -380,12 +380,19 @@ class Paths(Module):
 
     posterior: Posterior
     update: PathwiseUpdate
+    key: Array
     num: int = eqx.field(static=True)
 
     def __call__(self, X: ArrayLike) -> Float[Array, "num m"]:
         points = self.posterior._locate(X)
         values = self.posterior._at(
-            programs.paths, (points,), self.update, self.num, given=(X,), axes=lambda _: (1,)
+            programs.paths,
+            (points,),
+            self.update,
+            self.key,
+            self.num,
+            given=(X,),
+            axes=lambda _: (1,),
         )
         return self.posterior._checked(values)
 

@@ -8,15 +8,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgp.data import Data
-from jaxgp.inference import minibatch
+from jaxgp.inference import minibatch, trend
 from jaxgp.inference.minibatch import InducingValues
 from jaxgp.inference.natural_gradient import as_observations, sites_for
 from jaxgp.inference.outputs import Layout
 from jaxgp.inference.problems import approximate, build_problem, count_latents, observations_of
 from jaxgp.inference.sites import Sites, cavities
+from jaxgp.inference.trend import Trend
 from jaxgp.kernels.base import terms
 from jaxgp.kernels.derivatives import along
 from jaxgp.likelihoods.base import in_chunks
+from jaxgp.linalg.primitives import einsum
 from jaxgp.model import GP, smaller, squeezed
 from jaxgp.modules import Module, evolve
 from jaxgp.precision import Program, program
@@ -34,7 +36,8 @@ class Prediction(NamedTuple):
 class Solution(NamedTuple):
     """What conditioning finds: the solver's state, any sites, and how it went over all outputs.
 
-    A posterior that was learned from minibatches has `values` in place of sites.
+    A posterior that was learned from minibatches has `values` in place of sites. One whose mean
+    was estimated has a `trend`, and its state is that of the residual which the estimates leave.
     """
 
     state: State
@@ -43,12 +46,17 @@ class Solution(NamedTuple):
     jitter: Array
     diagnostics: dict[str, Array]
     values: InducingValues | None = None
+    trend: Trend | None = None
 
 
-def _solution(state: State, sites: Sites | None) -> Solution:
+def _solution(gp: GP, regression: Layout, state: State, sites: Sites | None) -> Solution:
     jitter = jnp.max(state.jitter).astype(state.evidence.dtype)
     if sites is None:
-        return Solution(state, None, state.evidence.sum(), jitter, state.diagnostics)
+        found = Solution(state, None, state.evidence.sum(), jitter, state.diagnostics)
+        if not trend.has_trend(gp):
+            return found
+        estimates, state = trend.estimated(gp, regression, state)
+        return found._replace(state=state, trend=estimates)
     return Solution(state, sites[:2], sites.evidence, jitter, state.diagnostics | sites.diagnostics)
 
 
@@ -77,7 +85,14 @@ def _smaller(model: GP | Conditioned, *_: Any) -> str:
 
 def _regression(model: Conditioned) -> Layout:
     regression, sites = build_problem(model.prior, model.data), model.solution.sites
+    if found := model.solution.trend:
+        shift = found.shift(_basis(model, regression.X))
+        sites = jnp.where(model.data.observed(), regression.residual - shift, 0), regression.noise
     return regression if sites is None else regression.given(*sites)
+
+
+def _basis(model: Conditioned, X: Array) -> Array:
+    return trend.basis(model.prior, build_problem(model.prior, model.data), X)
 
 
 def _poison(model: Conditioned) -> Array:
@@ -86,7 +101,19 @@ def _poison(model: Conditioned) -> Array:
 
 
 def _prior_mean(model: Conditioned, X: Array) -> Array:
-    return model.prior.mean_at(X, count_latents(model.prior, model.data)) + _poison(model)
+    mean, found = (
+        model.prior.mean_at(X, count_latents(model.prior, model.data)),
+        model.solution.trend,
+    )
+    return mean + _poison(model) + (found.shift(_basis(model, X)) if found else 0)
+
+
+def _loadings(model: Conditioned, query: Query) -> Array:
+    """`Trend.loadings`. A term of the kernel has none of the trend itself."""
+    found, basis = model.solution.trend, partial(_basis, model)
+    assert found is not None
+    h = basis(query.X) if query.column is None else along(basis, query.column)(query.X)
+    return found.loadings(_regression(model), model.solution.state, query, h * (query.term is None))
 
 
 def _noise(model: Conditioned, X: Array) -> Array:
@@ -100,6 +127,8 @@ def _prediction(model: Conditioned, mean: Array, spread: Array) -> Prediction:
 def _moments(model: Conditioned, query: Query, prior_mean: Array | float = 0.0) -> Moments:
     """The means and variances, both as `(m, p)`."""
     mean, variance = _regression(model).predict(model.solution.state, query)
+    if model.solution.trend:
+        variance += jnp.sum(_loadings(model, query) ** 2, axis=0)
     return mean + prior_mean, jnp.broadcast_to(variance, mean.shape)
 
 
@@ -124,6 +153,9 @@ def predict(model: Conditioned, X: Array, full_cov: bool, include_noise: bool) -
         return _prediction(model, mean, variance + noise)
     mean, covariance = _regression(model).predict(model.solution.state, Query(X, full_cov=True))
     noise = jnp.broadcast_to(noise, mean.shape)
+    if model.solution.trend:
+        pattern = "amp,anr->mpnr" if covariance.ndim == 4 else "amp,anp->mnp"
+        covariance += einsum(pattern, *[_loadings(model, Query(X))] * 2)
     if covariance.ndim == 4:
         covariance += jnp.diag(noise.ravel()).reshape(covariance.shape)
     else:
@@ -165,7 +197,21 @@ def weights(model: Conditioned) -> Prediction:
     count = covariance.shape[-1]
     mean = regression.gather(mean, count)
     covariance = regression.gather(covariance, count, count) + jnp.zeros_like(mean)
+    if found := model.solution.trend:
+
+        def means(state: State) -> Array:
+            return regression.gather(regression.each(protocols.weight_posterior, state)[0], count)
+
+        loadings = found.whitened(found.smoothed(model.solution.state, means))
+        covariance += einsum("amp,anp->mnp", loadings, loadings)
     return _prediction(model, mean + _poison(model), covariance)
+
+
+def _completed(model: Conditioned, draws: Array, key: Array, X: Array) -> Array:
+    """The solver's `(num, m, p)` draws, with the mean and the draws of any trend."""
+    if found := model.solution.trend:
+        draws += found.drawn(key, _loadings(model, Query(X)), len(draws))
+    return squeezed(draws + _prior_mean(model, X))
 
 
 @program(static=(3,), advise=_joint)
@@ -173,7 +219,7 @@ def sample(model: Conditioned, key: Array, X: Array, num: int) -> Array:
     regression = _regression(model)
     points, shares = regression.points(X), (model.solution.state, regression.keys(key))
     draws = regression.each(lambda problem, s, key: s.sample(problem, key, points, num), *shares)
-    return squeezed(regression.gather(draws, num, len(X)) + _prior_mean(model, X))
+    return _completed(model, regression.gather(draws, num, len(X)), key, X)
 
 
 @program(static=(2,), advise=lambda *_: "Draw fewer paths at a time.")
@@ -183,18 +229,20 @@ def pathwise_update(model: Conditioned, key: Array, num: int) -> PathwiseUpdate:
     return regression.each(lambda problem, s, key: s.sample_paths(problem, key, num), *shares)
 
 
-@program(static=(3,))
-def paths(model: Conditioned, X: Array, update: PathwiseUpdate, num: int) -> Array:
+@program(static=(4,))
+def paths(model: Conditioned, X: Array, update: PathwiseUpdate, key: Array, num: int) -> Array:
     regression = _regression(model)
     values = regression.each(lambda problem, paths: paths(problem, regression.points(X)), update)
-    return squeezed(regression.gather(values, num, len(X)) + _prior_mean(model, X))
+    return _completed(model, regression.gather(values, num, len(X)), key, X)
 
 
 @Program
 def components(model: Conditioned, X: Array) -> list[Prediction]:
     parts = [_moments(model, Query(X, term=i)) for i in range(len(terms(model.prior.kernel)))]
     zeros = jnp.zeros_like(parts[0][0])
-    parts.append((zeros + _prior_mean(model, X), zeros))
+    found = model.solution.trend
+    variance = jnp.sum(found.whitened(_basis(model, X)) ** 2, axis=0) if found else zeros
+    parts.append((zeros + _prior_mean(model, X), variance))
     return [_prediction(model, *part) for part in parts]
 
 
@@ -205,6 +253,9 @@ def loo(model: Conditioned) -> Prediction:
     if model.prior.is_gaussian:
         found = regression.each(lambda problem, state: state.leave_one_out(problem), state)
         mean, variance = regression.by_row(found)
+        if fitted := model.solution.trend:
+            missed = regression.gather(regression.each(protocols.missed, state), len(mean))
+            mean, variance = fitted.left_out(regression.residual, (mean, variance), missed)
         moments = mean + prior_mean, jnp.broadcast_to(variance, mean.shape)
     else:
         seen = observations_of(model.prior, model.data)
@@ -223,13 +274,21 @@ def _conditioned(gp: GP, data: Data, capacity: int) -> Conditioned:
         return jax.vmap(partial(_conditioned, capacity=capacity))(gp, data)
     data = data if len(data.X) == capacity else data.padded(capacity)
     regression, sites = approximate(gp, data)
-    return Conditioned(gp, data, _solution(regression.condition(), sites))
+    return Conditioned(gp, data, _solution(gp, regression, regression.condition(), sites))
 
 
 @program(static=(3,), advise=_smaller)
 def condition(gp: GP, data: Data, used: Any, capacity: int) -> tuple[Conditioned, Array | None]:
     """The model, the data and `used` come back on the device. They may be a batch."""
     return _conditioned(gp, data, capacity), used
+
+
+@program(advise=_smaller)
+def with_estimates(gp: GP, data: Data) -> GP:
+    """The model with the generalised least-squares estimates of its trend."""
+    regression = build_problem(gp, data)
+    found, _ = trend.estimated(gp, regression, regression.condition())
+    return trend.with_estimates(gp, regression, found)
 
 
 first_values = Program(minibatch.init, advise=_smaller)
@@ -263,9 +322,11 @@ def update(model: Conditioned, size: Array, new: Data, capacity: int) -> tuple:
     data = jax.tree.map(append, old, new)
     regression, sites = approximate(model.prior, data)
     if sites is None and type(regression) is type(_regression(model)):
-        found = _solution(regression.extended(model.solution.state, start, added), None)
+        found = _solution(
+            model.prior, regression, regression.extended(model.solution.state, start, added), None
+        )
     else:
-        found = _solution(regression.condition(), sites)
+        found = _solution(model.prior, regression, regression.condition(), sites)
     failed = (start + added > capacity) | jnp.isnan(model.solution.evidence)
     return data, found._replace(evidence=jnp.where(failed, jnp.nan, found.evidence)), start + added
 

@@ -12,10 +12,10 @@ Names = tuple[str, ...] | None
 
 def columns_seen(model: Parameterized, names: Names) -> dict[str, Names]:
     """By each such value's name, those of its columns, or None if they are a network's outputs."""
-    found = {f.name: names for f in dataclasses.fields(model) if f.metadata.get("per_column")}
-    if isinstance(model, On) and names:
+    if hasattr(model, "positions") and names:
         names = tuple(names[i] for i in model.positions(len(names)))
-    elif isinstance(model, Mapped):
+    found = {f.name: names for f in dataclasses.fields(model) if f.metadata.get("per_column")}
+    if isinstance(model, Mapped) and not isinstance(model, On):
         names = None
 
     def is_part(node: object) -> bool:

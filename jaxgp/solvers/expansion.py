@@ -37,6 +37,11 @@ class KernelExpansion(State):
     def solve(self, problem: Problem, B: Array) -> Array:
         """A⁻¹b for each row b of B."""
 
+    def solved(self, problem: Problem) -> tuple[dict[str, Array], Array]:
+        """See `protocols.solved`."""
+        weights = problem.masked(self.solve(problem, problem.residual.T)).T
+        return {"weights": weights}, weights
+
     def remaining(self, problem: Problem, cross: Array, prior: Array) -> Array:
         """What the data leaves of the prior variances, or covariance, given `Problem.cross`."""
         return prior - paired(cross, self.solve(problem, cross), prior.ndim)

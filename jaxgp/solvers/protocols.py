@@ -1,12 +1,14 @@
 """What only some solvers and states offer, each with what is done for those that do not."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from jax import Array
 
 from jaxgp.kernels import Kernel
 from jaxgp.linalg.cholesky import draw
+from jaxgp.modules import evolve
 from jaxgp.solvers.base import Solver
 from jaxgp.solvers.problem import Problem
 from jaxgp.solvers.state import Moments, Query, State, with_own_share
@@ -76,6 +78,11 @@ class _Extends(Protocol):
 
 
 @runtime_checkable
+class _Reusable(Protocol):
+    def solved(self, problem: Problem) -> tuple[dict[str, Array], Array]: ...
+
+
+@runtime_checkable
 class _Misses(Protocol):
     def missed(self, problem: Problem) -> Array: ...
 
@@ -133,6 +140,29 @@ def extended(solver: Solver, problem: Problem, state: State, start: Array, count
     if isinstance(state, _Extends):
         return state.extended(problem, start, count)
     return solver.condition(problem)
+
+
+def solved(solver: Solver, problem: Problem, state: State) -> tuple[dict[str, Any], Array]:
+    """The fields of a state that change with this new residual, and A⁻¹ residual.
+
+    Where the state can reuse its factorisation, those fields are linear in the residual.
+    """
+    if isinstance(state, _Reusable):
+        return state.solved(problem)
+    new = solver.condition(problem)
+    mean, variance = new.leave_one_out(problem)
+    fields = [f.name for f in dataclasses.fields(new) if not f.metadata.get("static")]
+    return {name: getattr(new, name) for name in fields}, problem.masked(
+        (problem.residual - mean).T / variance
+    ).T
+
+
+def moved(solver: Solver, problem: Problem, state: State, change: Array) -> State:
+    """The state of a problem, once its residual has had this added."""
+    if not isinstance(state, _Reusable):
+        return solver.condition(evolve(problem, residual=problem.residual + change))
+    parts = state.solved(evolve(problem, residual=change))[0]
+    return evolve(state, **{name: getattr(state, name) + part for name, part in parts.items()})
 
 
 def missed(problem: Problem, state: State) -> Array:

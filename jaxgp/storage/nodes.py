@@ -115,7 +115,9 @@ class Writer:
 
     def _hyperparameter(self, given: Marked, where: str) -> dict[str, Any]:
         mark = given.mark
-        marks = {name: getattr(mark, name) for name in ("unset", "fixed", "bounds", "prior")}
+        marks = {
+            name: getattr(mark, name) for name in ("unset", "fixed", "bounds", "prior", "estimated")
+        }
         marks["positive"] = mark.role == "positive"
         marks = {name: value for name, value in marks.items() if value not in (None, False)}
         return {"value": self.encode(given.value, where)} | self._entries(marks, where)
@@ -170,8 +172,8 @@ class Reader:
     def _hyperparameter(self, node: dict, like: Any, where: str) -> Marked:
         found = self._entries(node, vars(like.mark) if isinstance(like, Marked) else None, where)
         role: Any = "positive" if found.get("positive") else "real"
-        unset, fixed = (bool(found.get(name)) for name in ("unset", "fixed"))
-        mark = Mark(role, unset, fixed, found.get("bounds"), found.get("prior"))
+        unset, fixed, estimated = (bool(found.get(k)) for k in ("unset", "fixed", "estimated"))
+        mark = Mark(role, unset, fixed, found.get("bounds"), found.get("prior"), estimated)
         return Marked(found["value"], mark)
 
     def _object(self, tag: Tag, nodes: dict[str, Any], like: Any, where: str) -> Any:

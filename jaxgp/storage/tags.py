@@ -144,7 +144,7 @@ TAGS = {
     ),
     "kernels.from_function": Tag(kernels.FromFunction, "function"),
     "means.Constant": Tag(means.Constant, "value"),
-    "means.Linear": Tag(means.Linear, "slope intercept center"),
+    "means.Linear": Tag(means.Linear, "slope intercept center columns"),
     "noise.Interpolated": Tag(noise.Interpolated, "knots column variance center span"),
     "likelihoods.Gaussian": Tag(likelihoods.Gaussian),
     "likelihoods.Bernoulli": Tag(likelihoods.Bernoulli),

@@ -18,8 +18,9 @@ from tqdm import tqdm
 from jaxgp.data import Data, arrays
 from jaxgp.data.rounding import USE_FLOAT64
 from jaxgp.functions import Code, code_of
-from jaxgp.inference import minibatch, programs
+from jaxgp.inference import minibatch, programs, trend
 from jaxgp.inference.evidence import log_marginal_likelihood, require_success
+from jaxgp.inference.objectives import restricted_log_likelihood
 from jaxgp.inference.posterior import condition, from_values, placed
 from jaxgp.linalg import boundary
 from jaxgp.model import GP, admit, admit_tasks, smaller
@@ -276,7 +277,13 @@ def optimize_hyperparams(
 
     if status == INTERRUPTED:
         warnings.warn("Interrupted: returning the best fit so far.", stacklevel=2)
-    tuned = _for_each_task(dtype, outcome.gp, data.X) if tasks else outcome.gp
+    tuned = outcome.gp
+    if tasks:
+        tuned = _for_each_task(dtype, tuned, data.X)
+    elif not batch_size:
+        tuned = trend.marked(tuned)
+    if objective is restricted_log_likelihood and trend.has_trend(tuned):
+        tuned = programs.with_estimates(dtype, tuned, data)  # That objective leaves them be.
     form = arrays.column_names(X), (X, y)
     if values is None:
         result = condition(tuned, code, data, used, None, *form)

@@ -117,7 +117,7 @@ def filled(gp: GP, data: Data, typical: dict[str, Typical]) -> GP:
         untouched = jnp.all(slot.value == slot.mark.placeholder(slot.value.shape))
         return jnp.where(untouched, typical[slot.name].value, slot.value).astype(slot.value.dtype)
 
-    return prepared(remarked(map_slots(choose, gp), unset=False), data)
+    return prepared(remarked(map_slots(choose, gp), unset=False, estimated=False), data)
 
 
 @Program

@@ -18,6 +18,7 @@ from jaxgp.linalg.gaussian import normalise
 from jaxgp.linalg.matrices import Explicit
 from jaxgp.linalg.primitives import inner, lengths, whiten
 from jaxgp.linalg.streaming import map_rows
+from jaxgp.modules import evolve
 from jaxgp.solvers.limits import MOST_ROUNDING
 from jaxgp.solvers.low_rank.gram import gram, whitener
 from jaxgp.solvers.problem import Problem
@@ -109,6 +110,25 @@ class LowRankState(State):
 
     def mean(self, problem: Problem, X: Array) -> Array:
         return map_rows(lambda X: inner(self.functions(X).T, self.weights.T), X, len(self.weights))
+
+    def solved(self, problem: Problem) -> tuple[dict[str, Array], Array]:
+        """What the weights leave unexplained is a small difference, so it is solved for again."""
+        precision = problem.masked(1 / effective_noise(problem)[0])[:, None]
+
+        def unwhitened(rows: Array) -> Array:
+            return rows if self.whitener is None else whiten(self.whitener, rows, transpose=True)
+
+        def explained(rows: Array) -> Array:
+            return evolve(self, weights=unwhitened(rows).T).mean(problem, problem.X)
+
+        def refine(carry: tuple[Array, Array], _: None) -> tuple[tuple, None]:
+            rows, error = carry
+            pull = jax.vjp(explained, rows)[1](error * precision)[0] - rows
+            step = whiten(self.cholesky, whiten(self.cholesky, pull), transpose=True)
+            return (rows + step, error - explained(step)), None
+
+        rows, error = lax.scan(refine, (0 * self.weights.T, problem.residual), length=2)[0]
+        return {"weights": unwhitened(rows).T}, error * precision
 
     def leave_one_out(self, problem: Problem) -> Moments:
         def within_basis(X: Array) -> Array:

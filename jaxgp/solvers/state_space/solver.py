@@ -145,6 +145,10 @@ class StateSpaceState(State):
     def mean(self, problem: Problem, X: Array) -> Array:
         return _smoothed(self.solver, problem, self.residual, X).mean
 
+    def solved(self, problem: Problem) -> tuple[dict[str, Array], Array]:
+        weights = _smoothed(self.solver, problem, problem.residual).weights
+        return {"residual": problem.residual}, problem.masked(weights.T).T
+
     def _derivative(self, problem: Problem, query: Query) -> Moments:
         def moments(cross: Array, prior: Array) -> Moments:
             weights = _smoothed(self.solver, problem, jnp.hstack([cross.T, self.residual])).weights
