@@ -15,7 +15,7 @@ from jax import Array
 from jaxgp import networks
 from jaxgp.data.arrays import is_traced
 from jaxgp.modules import evolve
-from jaxgp.parameters import Mark, Parameterized, Point, map_modules, settle, show
+from jaxgp.parameters import Mark, Parameterized, Point, Slot, map_modules, settle, show
 from jaxgp.tracing import Traced, trace
 
 P = TypeVar("P", bound=Parameterized)
@@ -106,6 +106,11 @@ class Function(Parameterized):
 
     def __repr__(self) -> str:
         return ", ".join([self.name, *(f"{k}={show(v)}" for k, v in self.parameters.items())])
+
+
+def is_guessed_positive(slot: Slot) -> bool:
+    """Whether a function's hyperparameter is held positive only because its start was."""
+    return isinstance(slot.owner, Function) and slot.mark.positive and not slot.mark.bounds
 
 
 def withheld(value: Array) -> float:

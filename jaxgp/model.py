@@ -19,7 +19,7 @@ from jaxgp.kernels.outputs import count_outputs, stacked
 from jaxgp.likelihoods import Gaussian, Likelihood
 from jaxgp.modules import evolve
 from jaxgp.noise import Interpolated
-from jaxgp.parameters import Parameterized, Point, hyperparameter
+from jaxgp.parameters import Parameterized, Point, count_own_outputs, hyperparameter
 from jaxgp.precision import as_dtype, default_dtype, program
 from jaxgp.solvers import Dense, Solver, paths, protocols
 
@@ -195,6 +195,13 @@ def _at(value: Any, X: Array, outputs: int, name: str) -> Array:
 
 @program(static=(3,), advise=lambda *_: "Draw at fewer points, or use solvers.StateSpace().")
 def _sample(gp: GP, X: Array, key: Array, num: int) -> Array:
+    if own := count_own_outputs(gp.kernel):
+
+        def of_output(item: tuple[Array, Array]) -> Array:
+            return protocols.sample_prior(gp.solver, gp.kernel.for_output(item[0]), item[1], X, num)
+
+        draws = jax.lax.map(of_output, (jnp.arange(own), jax.random.split(key, own)))
+        return gp.mean_at(X, own) + jnp.moveaxis(draws, 0, -1)
     correlated = count_outputs(gp.kernel, X.shape[1])
     outputs, (kernel, rows) = correlated or gp.likelihood.latents, stacked(gp.kernel, X)
     draws = protocols.sample_prior(

@@ -55,7 +55,8 @@ class Mark:
     """What is known about a hyperparameter besides its value.
 
     `estimated` is for a coefficient of the mean that a fit has tuned. A posterior estimates such a
-    one from its own data, and counts its uncertainty.
+    one from its own data, and counts its uncertainty. A kernel's value that is `per_output` has a
+    leading axis, with an entry for each independent output.
     """
 
     role: Role = "real"
@@ -64,6 +65,7 @@ class Mark:
     bounds: tuple[Any, Any] | None = None
     prior: Callable[[Array], Array] | None = None
     estimated: bool = False
+    per_output: bool = False
 
     @property
     def positive(self) -> bool:
@@ -345,6 +347,21 @@ def map_modules(function: Callable[[str, Any], Any], node: M, path: str = "") ->
 
     mapped = jax.tree.map_with_path(visit, node, is_leaf=is_inner)
     return function(path, mapped) if isinstance(node, Parameterized) else mapped
+
+
+def count_own_outputs(model: Any) -> int | None:
+    """How many outputs have values of their own in a model, if any have."""
+    return next((len(slot.value) for slot in slots(model) if slot.mark.per_output), None)
+
+
+def for_output(model: M, index: Any) -> M:
+    """A model with one output's entry of each value that is `per_output`."""
+    if count_own_outputs(model) is None:
+        return model
+    chosen = map_slots(
+        lambda slot: slot.value[index] if slot.mark.per_output else slot.value, model
+    )
+    return remarked(chosen, per_output=False)
 
 
 def remarked(model: M, **changes: Any) -> M:

@@ -52,7 +52,7 @@ class _View:
         self.X = data.X[self.rows].astype(float)
         y = data.y == np.arange(classes) if classes > 1 else data.y
         per = data.arguments.get("exposure", np.maximum(data.arguments.get("trials", 1), 1))
-        self.y = (entries(y.astype(float)) / entries(per))[self.rows]
+        self.y = entries(y.astype(float))[self.rows] / entries(per)[self.rows]
         self.y_var = None if data.y_var is None else entries(data.y_var)[self.rows]
         self.names = posterior.columns or (("x",) if width == 1 else ("column 0", "column 1"))
 

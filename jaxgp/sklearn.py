@@ -107,6 +107,7 @@ class _Estimator(BaseEstimator):
             restarts=self.restarts,
             key=_key(self.random_state) if self.restarts else None,
             progress=False,
+            shared_lengthscales=getattr(self, "shared_lengthscales", True),
         )
         if not fit.converged:
             message = f"Tuning stopped with the status {fit.status!r}, before it converged."
@@ -122,6 +123,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         noise_variance: As for `GP`: a start for tuning, or `jaxgp.fixed(value)`.
         mean: As for `GP`. By default a tuned constant.
         solver: As for `GP`. By default `Dense()`.
+        shared_lengthscales: Whether several outputs share them. Each has its own scale and noise.
         optimize: Whether to tune. If not, given values are kept and unset ones come from the data.
         max_steps: The most evaluations that any one start may have.
         restarts: How many random starts to add.
@@ -143,6 +145,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         noise_variance: Any = None,
         mean: Any = None,
         solver: Solver | None = None,
+        shared_lengthscales: bool = True,
         optimize: bool = True,
         max_steps: int = 500,
         restarts: int = 0,
@@ -150,6 +153,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
     ):
         self.kernel = kernel
         self.noise_variance = noise_variance
+        self.shared_lengthscales = shared_lengthscales
         self.mean = mean
         self.solver = solver
         self.optimize = optimize

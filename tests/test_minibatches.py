@@ -68,6 +68,13 @@ def test_a_fit_to_sorted_raw_data_has_honest_error_bars(rng, mode):
     assert_close(found, jaxgp.posterior(fit.gp, 1.7e9 + t, y).predict(1.7e9 + t[::100]), 1e-6)
 
 
+def test_a_fit_with_little_noise_ends_near_the_one_on_all_rows(rng):
+    t, gp = rng.uniform(0, 1000, 3000), GP(k.Matern52(), solver=solvers.Inducing(24))
+    y = np.sin(t / 60) + 1e-3 * rng.normal(size=3000)
+    whole, batches = (jaxgp.optimize_hyperparams(gp, t, y, batch_size=size) for size in (None, 48))
+    assert whole.log_marginal_likelihood - batches.log_marginal_likelihood < 0.1 * len(t)
+
+
 def test_a_fit_with_per_row_trials_is_saved_as_it_is(dtype, rng, tmp_path):
     X, trials = rng.normal(size=(6000, 4)), rng.integers(1, 9, 6000)
     shares = special.expit(2 * np.sin(2 * X[:, 0]) + X[:, 1])

@@ -178,6 +178,17 @@ def test_rare_and_separable_classes_get_fair_probabilities(dtype, rng):
     assert_close(fit.posterior.predict_observation([[0, 0], [6, 6]]).mean, np.array([0, 1]), 0.015)
 
 
+def test_hundreds_of_separable_rows_and_of_zeros_converge(rng):
+    x = np.linspace(0, 1, 256)
+    shares = fitted(Bernoulli(), x, x > 0.5).posterior.predict_observation([0.4, 0.6]).mean
+    assert_close(shares, np.array([0, 1]), 1e-3)
+    gp = GP(k.Matern52(0.05, 300.0), likelihood=Poisson())
+    none, many = (
+        jaxgp.posterior(gp, x, rng.poisson(100 * (x > 0.6))).predict_observation([0.3, 0.8]).mean
+    )
+    assert none < 0.05 and 90 < many < 110
+
+
 def test_a_run_of_zeros_expects_nearly_none_and_overdispersion_is_named(dtype, rng):
     fit = fitted(Poisson(), np.arange(60), np.r_[np.zeros(30), rng.poisson(50, 30)])
     none, many = fit.posterior.predict_observation([15, 45]).mean

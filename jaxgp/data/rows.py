@@ -46,6 +46,10 @@ class Data(Module):
         """The mask, which is all true if none was given."""
         return jnp.ones((*self.X.shape[:-1], 1), bool) if self.mask is None else self.mask
 
+    def entries(self) -> Array:
+        """How many entries of y are observed."""
+        return jnp.broadcast_to(self.observed(), self.y.shape).sum(dtype=self.X.dtype)
+
     def cleaned(self) -> "Data":
         """The data with harmless values wherever the mask is false."""
         if self.mask is None:

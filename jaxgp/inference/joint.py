@@ -10,9 +10,10 @@ from jaxgp.inference.evidence import require_success
 from jaxgp.inference.problems import build_problem, observations_of
 from jaxgp.kernels.outputs import stacked
 from jaxgp.linalg.cholesky import cholesky
-from jaxgp.linalg.primitives import matmul
+from jaxgp.linalg.primitives import einsum
 from jaxgp.model import GP, admit, squeezed
 from jaxgp.modules import Module, evolve
+from jaxgp.parameters import count_own_outputs
 from jaxgp.precision import Program, program
 from jaxgp.solvers import Dense
 from jaxgp.solvers.problem import Problem
@@ -40,7 +41,8 @@ def _latent(joint: LogJointDensity, white: Array) -> Array:
     shape = squeezed(build_problem(joint.gp, data).residual).shape
     if shape != jnp.shape(white):
         raise ValueError(f"v must have f's shape, {shape}, not {jnp.shape(white)}.")
-    return matmul(U.T, white.reshape(len(U), -1)).reshape(len(mean), -1) + mean
+    columns = white.reshape(U.shape[1], len(U), -1)
+    return einsum("kij,ikc->jkc", U, columns).reshape(len(mean), -1) + mean
 
 
 @Program
@@ -52,10 +54,14 @@ def _density(joint: LogJointDensity, white: Array) -> Array:
 
 @program(advise=lambda *_: "It is dense whatever the solver, so use fewer rows.")
 def _factorised(gp: GP, data: Data) -> LogJointDensity:
-    kernel, X = stacked(gp.kernel, data.cleaned().X)
-    prior = Problem(kernel, X, X[:, :0], jnp.zeros_like(X[:, 0]), None)
-    U, _ = cholesky(prior.covariance(unwrap=False))
-    return LogJointDensity(gp, data, U)
+    def factor(output: Array) -> Array:
+        kernel, X = stacked(gp.kernel.for_output(output), data.cleaned().X)
+        prior = Problem(kernel, X, X[:, :0], jnp.zeros_like(X[:, 0]), None)
+        return cholesky(prior.covariance(unwrap=False))[0]
+
+    return LogJointDensity(
+        gp, data, jax.lax.map(factor, jnp.arange(count_own_outputs(gp.kernel) or 1))
+    )
 
 
 def log_joint_density(

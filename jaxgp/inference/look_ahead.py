@@ -3,6 +3,7 @@
 Between regressions, the natural-gradient search runs on a model that costs O(n²) a step. Its mean
 is exact, since it moves by V times a change of slopes. Its precisions 1 / v are linear in τ, from
 dv = -(V ∘ V) dτ. That leaves a few regressions where the plain search may take ten times as many.
+The precisions stay within a trust region, which narrows whenever the ELBO turns out to have fallen.
 """
 
 from collections.abc import Callable
@@ -26,16 +27,26 @@ from jaxgp.inference.sites import Observations
 # With fewer rows than this, a regression costs no more than the likelihood's quadrature.
 LEAST_ROWS = 256
 # The most regressions, and the most steps on the model after each.
-_MOST_REGRESSIONS, _MOST_STEPS = 100, 24
+_MOST_REGRESSIONS, _MOST_STEPS = 200, 24
 # The model errs by less than the length of its own move over this, in `Point.distance`'s units.
-_TRUST = 30
+_MARGIN = 30
+# The widest trust region, as the logarithm of a factor on each precision.
+_WIDEST = 4.0
 Covariances = Callable[[Array, Array], tuple[Array, Array, Array]]
 
 
 def _ahead(
-    observations: Observations, here: Point, V: Array, tolerance: Array, rounding: Array
+    observations: Observations,
+    here: Point,
+    V: Array,
+    radius: Array,
+    tolerance: Array,
+    rounding: Array,
 ) -> tuple:
     """Where the model leads from a point, and whether its search there converged."""
+
+    precision, slight = here.sites[1], 1 / (len(here.mean) * here.variance)
+    limits = precision * jnp.exp(-radius), precision + jnp.expm1(radius) * (precision + slight)
 
     def times(matrices: Array, change: Array) -> Array:
         vectors = change.reshape(-1, len(V)).T.astype(V.dtype)
@@ -52,7 +63,7 @@ def _ahead(
             observations, here.mean + move, here.variance / jnp.maximum(1 + fall, 0.01)
         )
         weights = here.weights + slopes - here.sites[1] * move
-        return answered(observations, sites, moments, 0 * move, weights)
+        return answered(observations, sites, moments, 0 * move, weights, limits)
 
     start = unevaluated(observations, here.sites.at[0].set(0))
     end, _, converged = natural_gradient.search(evaluate, start, tolerance, rounding, _MOST_STEPS)
@@ -61,11 +72,12 @@ def _ahead(
 
 
 class _Search(NamedTuple):
-    """The last point that was kept, where the model leads from it, and how far to follow."""
+    """The last point that was kept, and where the model leads from it."""
 
     here: Point
     ahead: Point
-    length: Array
+    is_retry: Array
+    radius: Array
     steps: Array
     left: Array
     converged: Array
@@ -81,35 +93,31 @@ def search(
     """`natural_gradient.search`, with `Layout.covariances`."""
 
     def step(state: _Search) -> _Search:
-        old, is_first = state.here, state.steps == 0
-        sites = old.sites + state.length * (state.ahead.sites - old.sites)
+        old, is_retry = state.here, state.is_retry
+        sites = jnp.where(is_retry, old.sites, state.ahead.sites)
         *moments, V = covariances(*as_observations(sites))
         mean, variance = observed_moments(observations, *moments)
         weights, expected = sites[0] - sites[1] * mean, observations.expected(mean, variance)
         here = Point(sites, mean, variance, mean, weights, expected, old.step, old.added)
-        is_better = is_first | (gain(old._replace(added=state.ahead.added), here) > -rounding)
+        is_kept = is_retry | (gain(old._replace(added=state.ahead.added), here) > -rounding)
 
+        radius = jnp.where(is_retry, state.radius, jnp.minimum(1.5 * state.radius, _WIDEST))
         # Far from the optimum, the model is not worth solving well.
-        enough = jnp.maximum(tolerance, 1e-6 * jnp.where(is_first, 0, state.left))
-        ahead, has_settled = _ahead(observations, here, V, enough, rounding)
+        enough = jnp.maximum(tolerance, 1e-6 * jnp.where(is_retry, 0, state.left))
+        ahead, has_settled = _ahead(observations, here, V, radius, enough, rounding)
         left = jnp.sum(here.standardised(ahead.sites - sites) ** 2)
-        is_noise = (left < rounding) & (left > state.left / 4)
-        converged = has_settled & ((left < _TRUST * tolerance) & (enough <= tolerance) | is_noise)
-        new = _Search(
-            here,
-            ahead,
-            jnp.where(jnp.isfinite(left), 1, 0 * left),
-            state.steps + 1,
-            left,
-            converged,
-        )
-        retry = state._replace(length=state.length / 2, steps=state.steps + 1)
-        return jax.tree.map(lambda a, b: jnp.where(is_better, a, b), new, retry)
+        is_near = (left < _MARGIN * tolerance) & (enough <= tolerance)
+        is_noise = (left < rounding) & (left > state.left / 4) & ~is_retry
+        converged = has_settled & (is_near | is_noise) & (radius > 0.5)
+        radius = jnp.where(jnp.isfinite(left), radius, 0)
+        new = _Search(here, ahead, jnp.array(False), radius, state.steps + 1, left, converged)
+        retry = state._replace(is_retry=jnp.array(True), radius=state.radius / 4, steps=new.steps)
+        return jax.tree.map(lambda a, b: jnp.where(is_kept, a, b), new, retry)
 
-    one = jnp.ones((), start.sites.dtype)
+    one, no = jnp.ones((), start.sites.dtype), jnp.array(False)
     last = lax.while_loop(
-        lambda state: ~state.converged & (state.steps < _MOST_REGRESSIONS) & (state.length > 1e-4),
+        lambda state: ~state.converged & (state.steps < _MOST_REGRESSIONS) & (state.radius > 1e-4),
         step,
-        _Search(start, start, one, jnp.int32(0), jnp.inf * one, jnp.array(False)),
+        _Search(start, start, ~no, _WIDEST * one, jnp.int32(0), jnp.inf * one, no),
     )
     return last.ahead, last.steps, last.converged

@@ -24,6 +24,7 @@ from jaxgp.linalg.platforms import even_split
 from jaxgp.linalg.primitives import inner, matmul
 from jaxgp.model import GP
 from jaxgp.modules import Module, evolve
+from jaxgp.parameters import count_own_outputs
 from jaxgp.solvers import State, protocols
 
 # A pass over all the data takes about this many rows at a time, and there are at most so many.
@@ -69,6 +70,10 @@ def require_support(gp: GP) -> None:
         raise ValueError(
             f"Minibatches need inducing points, but the solver is {gp.solver!r}. Give the model "
             "solver=solvers.Inducing(512), or as many points as you can afford."
+        )
+    if count_own_outputs(gp.kernel):
+        raise ValueError(
+            "Minibatches need outputs that share a kernel. Use kernels.Coregion for their scales."
         )
     if not (gp.is_gaussian or isinstance(inference_of(gp), Variational)):
         raise ValueError(f"Minibatches need Variational() inference, and not {gp.inference!r}.")

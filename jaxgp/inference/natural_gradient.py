@@ -16,7 +16,7 @@ from jaxgp.inference.sites import Observations
 from jaxgp.linalg.primitives import inner, matmul, native_cholesky, native_solve
 from jaxgp.solvers.state import Moments
 
-MAX_STEPS = 500
+MAX_STEPS = 2000
 # How many past steps are combined, and how many may pass without progress at rounding level.
 _MEMORY, _PATIENCE = 10, 5
 Marginals = Callable[[Array, Array], Moments]
@@ -105,11 +105,19 @@ def observed_moments(observations: Observations, mean: Array, variance: Array) -
 
 
 def answered(
-    observations: Observations, sites: Array, moments: Moments, centre: Array, weights: Array
+    observations: Observations,
+    sites: Array,
+    moments: Moments,
+    centre: Array,
+    weights: Array,
+    limits: tuple = (None, None),
 ) -> Point:
-    """The point of some sites, from the likelihood's answer to the moments that they give."""
+    """The point of some sites, from the likelihood's answer to the moments that they give.
+
+    Its step leads to a precision within any `limits`.
+    """
     expected, gradient, curvature = observations.expected_derivatives(*moments)
-    precision = sites_for(observations, moments[0], gradient, curvature)[1]
+    precision = sites_for(observations, moments[0], gradient, curvature)[1].clip(*limits)
     change = precision - sites[1]
     step = jnp.stack([gradient - weights + change * centre, change]) * observations.data.observed()
     return Point(sites, *moments, centre, weights, expected, step, precision - curvature)

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxgp.kernels import Kernel
 from jaxgp.kernels.outputs import FirstOutput, stack_rows, stacked
 from jaxgp.modules import Module, evolve
+from jaxgp.parameters import count_own_outputs
 from jaxgp.solvers import Problem, Query, Solver, State, protocols
 from jaxgp.solvers.base import map_points
 from jaxgp.solvers.state import Moments
@@ -47,11 +48,11 @@ class Layout(Module):
 
     def problem(self) -> Problem:
         """What the solver is handed, if that is one problem."""
-        return self._pooled(self.kernel)
+        return self._pooled(self.kernel.for_output(0))
 
     def prepared(self) -> Solver:
         """The solver with what it takes from the data, in the form that a model can keep."""
-        return self.solver.prepare(self._pooled(self.kernel))
+        return self.solver.prepare(self._pooled(self.kernel.for_output(0)))
 
     def solver_for(self, problem: Problem) -> Solver:
         """The solver, ready for one of the problems."""
@@ -115,14 +116,19 @@ class Layout(Module):
     def marginals(self) -> Callable[[Array, Array], Moments]:
         """From any residual and noise to the posterior's means and variances at the rows."""
         pooled = self.problem()
-        of_problem = protocols.marginals(self.solver_for(pooled), pooled)
+        shared = protocols.marginals(self.solver_for(pooled), pooled)
+
+        def alone(problem: Problem) -> Moments:
+            return protocols.marginals(self.solver_for(problem), problem)(problem)
+
+        of_problem = alone if count_own_outputs(self.kernel) else shared
         return lambda residual, noise: self.by_row(self.given(residual, noise).each(of_problem))
 
     def covariances(self) -> Callable[[Array, Array], tuple[Array, Array, Array]] | None:
         """`marginals`, with the covariance of each problem's rows, if the solver has those."""
         pooled = self.problem()
         solver, rows = self.solver_for(pooled), len(pooled.X)
-        if not isinstance(solver, protocols.Covariances):
+        if count_own_outputs(self.kernel) or not isinstance(solver, protocols.Covariances):
             return None
         of_problem = solver.covariances(pooled)
 
@@ -156,14 +162,33 @@ class Layout(Module):
 
 
 class Separate(Layout):
-    """Independent outputs whose noises or masks differ, so that each is a problem of its own."""
+    """Independent outputs with kernels, noises or masks of their own, and so a problem each."""
 
     def each(self, function: Callable, *shares: Any) -> Any:
         def of_output(item: tuple) -> Any:
-            residual, noise, mask, *rest = item
-            return function(Problem(self.kernel, self.X, residual[:, None], noise, mask), *rest)
+            return function(self._problem(*item[:4]), *item[4:])
 
-        return lax.map(of_output, (*jax.tree.map(jnp.transpose, _entries(self)), *shares))
+        outputs = jnp.arange(self.residual.shape[1], dtype=jnp.int32)
+        return lax.map(of_output, (outputs, *jax.tree.map(jnp.transpose, _entries(self)), *shares))
+
+    def _problem(self, output: Array, residual: Array, noise: Array, mask: Array | None) -> Problem:
+        return Problem(self.kernel.for_output(output), self.X, residual[:, None], noise, mask)
+
+    def score(self, family: Callable[[Array], Layout], point: Array) -> tuple[Array, Array, Array]:
+        solver = self.solver_for(self.problem())
+        assert isinstance(solver, protocols.Curvature)
+
+        def add(totals: tuple, output: Array) -> tuple[tuple, None]:
+            def problem(point: Array) -> Problem:
+                layout: Any = family(point)
+                return layout._problem(
+                    output, *jax.tree.map(lambda a: a[:, output], _entries(layout))
+                )
+
+            return jax.tree.map(jnp.add, totals, solver.score(problem, point)), None
+
+        zeros = jax.tree.map(jnp.zeros_like, (point[0], point, jnp.diag(point)))
+        return lax.scan(add, zeros, jnp.arange(self.residual.shape[1], dtype=jnp.int32))[0]
 
     def keys(self, key: Array) -> Array:
         return jax.random.split(key, self.residual.shape[1])
@@ -176,10 +201,6 @@ class Separate(Layout):
 
     def extended(self, state: State, start: Array, count: int) -> State:
         return self.condition()
-
-    @property
-    def has_curvature(self) -> bool:
-        return False
 
 
 class Stacked(Layout):

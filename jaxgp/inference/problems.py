@@ -10,6 +10,7 @@ from jaxgp.inference.variational import Variational
 from jaxgp.kernels.outputs import count_outputs
 from jaxgp.model import GP
 from jaxgp.modules import evolve
+from jaxgp.parameters import count_own_outputs
 
 
 def count_latents(gp: GP, data: Data) -> int:
@@ -32,10 +33,11 @@ def build_problem(gp: GP, data: Data) -> Layout:
     """Subtracts the mean and gathers the noise. Another likelihood's sites later replace both."""
     data, outputs = data.cleaned(), count_latents(gp, data)
     described = count_outputs(gp.kernel, data.X.shape[1])
-    if described not in (None, outputs):
+    own = count_own_outputs(gp.kernel)
+    if (expected := described or own) not in (None, outputs):
         raise ValueError(
-            f"The kernel describes {described} outputs, but each row of y has {outputs}. Give y "
-            f"the shape (n, {described}), and mask what was not observed."
+            f"The kernel describes {expected} outputs, but each row of y has {outputs}. Give y "
+            f"the shape (n, {expected}), and mask what was not observed."
         )
     noise, residual = _noise(gp, data), data.y - gp.mean_at(data.X, outputs)
     residual = residual if data.mask is None else jnp.where(data.mask, residual, 0)
@@ -45,7 +47,8 @@ def build_problem(gp: GP, data: Data) -> Layout:
     if described:
         is_even = data.y_var is None and not callable(gp.noise_variance)
         return Stacked(*fields, is_isotopic=share_rows and is_even)
-    return (Layout if outputs == 1 or share_rows and noise.shape[1] == 1 else Separate)(*fields)
+    is_shared = share_rows and noise.shape[1] == 1 and not own
+    return (Layout if outputs == 1 or is_shared else Separate)(*fields)
 
 
 def prepared(gp: GP, data: Data) -> GP:

@@ -24,7 +24,7 @@ from jaxgp.kernels.state_space import StateSpaceModel
 from jaxgp.linalg.platforms import steered
 from jaxgp.linalg.primitives import spread
 from jaxgp.modules import evolve
-from jaxgp.parameters import Parameterized, Point, hyperparameter, prefixed
+from jaxgp.parameters import Parameterized, Point, for_output, hyperparameter, prefixed
 from jaxgp.precision import Program, default_dtype
 
 
@@ -119,6 +119,10 @@ class Kernel(Parameterized):
         kernel = frozen(self, points[0].shape[1:], default_dtype())
         points = [flat_points(self, each) for each in points]
         return _gram(default_dtype(), kernel, *points, given=(X, Z))
+
+    def for_output(self, index: Any) -> Self:
+        """The kernel of one output, where a fit has given each its own values."""
+        return for_output(self, index)
 
     def on(self, columns: int | slice | Sequence[int]) -> "Kernel":
         """This kernel on some columns of X alone, given by position."""

@@ -74,6 +74,10 @@ class Likelihood(Parameterized):
     def check(self, y: np.ndarray) -> None:
         """Refuses observations that cannot occur. Masked ones are 0, in a masked array."""
 
+    def doubts(self, y: np.ndarray) -> list[str]:
+        """What a fit's summary should say of these observations, if they cannot settle f."""
+        return []
+
     def latent(self, y: Array) -> Array:
         """A rough f for a y, from which starting values are taken."""
         return y

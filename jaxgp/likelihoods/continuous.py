@@ -126,6 +126,12 @@ class Censored(Likelihood):
             lower, upper = np.broadcast_arrays(self.lower, self.upper)
             require(lower < upper, lower, "lower", "It must be below upper.")
 
+    def doubts(self, y: np.ndarray) -> list[str]:
+        is_bound = np.all(y <= self.lower) or np.all(y >= self.upper)
+        return ["Every row is censored on one side, so the level of f is arbitrary."] * bool(
+            is_bound
+        )
+
     def latent(self, y: Array) -> Array:
         return y.clip(self.lower, self.upper)
 

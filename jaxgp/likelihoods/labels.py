@@ -19,6 +19,11 @@ def log_sigmoid(x: Array) -> Array:
     return jnp.where(right, 0, x) - jnp.log1p(jnp.exp(jnp.where(right, -x, x)))
 
 
+def _absent(y: np.ndarray, classes: int) -> list[str]:
+    absent = np.setdiff1d(np.arange(classes), y).tolist()
+    return [f"No row has the labels {absent}, so their probabilities are too small."] * bool(absent)
+
+
 class Bernoulli(Likelihood):
     """Labels 0 and 1, with P(y = 1) = 1 / (1 + exp(-f))."""
 
@@ -30,6 +35,9 @@ class Bernoulli(Likelihood):
 
     def check(self, y: np.ndarray) -> None:
         require((y == 0) | (y == 1), y, "y", "Bernoulli takes the labels 0 and 1.")
+
+    def doubts(self, y: np.ndarray) -> list[str]:
+        return _absent(y, 2)
 
     def latent(self, y: Array) -> Array:
         return 4 * y - 2
@@ -70,6 +78,9 @@ class Categorical(Likelihood):
     def check(self, y: np.ndarray) -> None:
         advice = f"Categorical takes whole labels from 0 to {self.classes - 1}."
         require(np.isin(y, np.arange(self.classes)), y, "y", advice)
+
+    def doubts(self, y: np.ndarray) -> list[str]:
+        return _absent(y, self.classes)
 
     def latent(self, y: Array) -> Array:
         return (2 + np.log(self.classes).item()) * (jnp.arange(self.classes) == y).astype(y.dtype)

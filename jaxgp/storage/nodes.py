@@ -15,6 +15,7 @@ from jaxgp.storage.archive import Refusal
 from jaxgp.storage.tags import TAGS, Tag
 
 _TAG_OF = {tag.kind: name for name, tag in TAGS.items()}
+_FLAGS = "unset", "fixed", "estimated", "per_output"
 
 
 def _name(value: Any) -> str:
@@ -115,9 +116,7 @@ class Writer:
 
     def _hyperparameter(self, given: Marked, where: str) -> dict[str, Any]:
         mark = given.mark
-        marks = {
-            name: getattr(mark, name) for name in ("unset", "fixed", "bounds", "prior", "estimated")
-        }
+        marks = {name: getattr(mark, name) for name in ("bounds", "prior", *_FLAGS)}
         marks["positive"] = mark.role == "positive"
         marks = {name: value for name, value in marks.items() if value not in (None, False)}
         return {"value": self.encode(given.value, where)} | self._entries(marks, where)
@@ -172,8 +171,8 @@ class Reader:
     def _hyperparameter(self, node: dict, like: Any, where: str) -> Marked:
         found = self._entries(node, vars(like.mark) if isinstance(like, Marked) else None, where)
         role: Any = "positive" if found.get("positive") else "real"
-        unset, fixed, estimated = (bool(found.get(k)) for k in ("unset", "fixed", "estimated"))
-        mark = Mark(role, unset, fixed, found.get("bounds"), found.get("prior"), estimated)
+        flags = {name: bool(found.get(name)) for name in _FLAGS}
+        mark = Mark(role, bounds=found.get("bounds"), prior=found.get("prior"), **flags)
         return Marked(found["value"], mark)
 
     def _object(self, tag: Tag, nodes: dict[str, Any], like: Any, where: str) -> Any:

@@ -21,7 +21,7 @@ _SHARES = np.array([0, 1e-3, 0.03, 0.3])[:, None, None]
 
 @Program
 def _evaluate(gp: GP, X: Array) -> dict[str, Array]:
-    kernel, rows = stacked(gp.kernel, X)
+    kernel, rows = stacked(gp.kernel.for_output(0), X)
     y = jnp.tile(jnp.array([0.5, 1, 2], X.dtype), 3)[:, None]
     f = jnp.linspace(-0.7, 1.3, len(y) * gp.likelihood.latents, dtype=X.dtype).reshape(len(y), -1)
     per_row = {name: value.ravel()[:1, None] for name, value in gp.likelihood.arguments().items()}

@@ -97,7 +97,9 @@ class BatchObjective(Objective):
         )
         derivatives = expected, -slopes[0] / scale, 2 * slopes[1] / scale
         rate = (
-            minibatch.usual_rate(size, state) * jnp.asarray(pace, point.dtype) * self._taper(step)
+            minibatch.usual_rate(size, state)
+            * jnp.maximum(jnp.asarray(pace, point.dtype), 1 / 8)
+            * self._taper(step)
         )
         moved = minibatch.natural_step(state, batch, derivatives, scale, rate)
         return value + state.divergence(), gradient, None, Stream(moved, row)

@@ -1,5 +1,6 @@
 """The record of a fit."""
 
+import math
 from typing import Any, ClassVar
 
 import jax
@@ -10,14 +11,18 @@ from jax import Array
 from jaxgp.data.arrays import is_traced
 from jaxgp.data.rounding import USE_FLOAT64
 from jaxgp.inference.posterior import Posterior
-from jaxgp.kernels.columns import columns_seen
+from jaxgp.linalg import boundary
 from jaxgp.model import GP
 from jaxgp.modules import Module, evolve
 from jaxgp.parameters import show, slots
-from jaxgp.precision import FLOAT32, Program, program
+from jaxgp.precision import FLOAT32, Program, default_dtype, has_x64, program
+from jaxgp.transforms import traced_priors
+from jaxgp.tuning import errors, table
 from jaxgp.tuning.optimizers import CONVERGED, STATUSES
 from jaxgp.tuning.remarks import remarks
 
+# A summary has standard errors if the flops of a gradient, times the values, are under this.
+_QUICK = 3e10
 _REASONS = {
     "converged": "converged",
     "max_steps": "not converged: max_steps was reached",
@@ -71,14 +76,19 @@ class Fit(Module):
         return self.posterior.data.X.ndim > 2 + self.status_code.ndim
 
     @property
+    def _prior(self) -> GP:
+        """The tuned model, as programs take it."""
+        prior = self.posterior.prior
+        return (
+            _selected(prior.compute_dtype, prior, self.status_code.ndim)
+            if self._has_tasks
+            else prior
+        )
+
+    @property
     def gp(self) -> GP:
         """The tuned model."""
-        if not self._has_tasks:
-            return self.posterior.gp
-        prior = _selected(
-            self.posterior.prior.compute_dtype, self.posterior.prior, self.status_code.ndim
-        )
-        return evolve(self.posterior, prior=prior).gp
+        return evolve(self.posterior, prior=self._prior).gp
 
     @property
     def log_marginal_likelihood(self) -> Array:
@@ -109,64 +119,107 @@ class Fit(Module):
             return _until(dtype, self.trace, self.steps, given=(self.posterior.exemplar,))
         return np.asarray(self.trace)[: int(self.steps)]
 
-    def __repr__(self) -> str:
-        if is_traced(self) or np.ndim(self.status_code):
-            return (
-                f"Fit(status={self.status}, log_marginal_likelihood={self.log_marginal_likelihood})"
-            )
-        posterior = self.posterior
+    @property
+    def standard_errors(self) -> dict[str, Any]:
+        """Of each tuned value, in its own units, by its name in `unconstrain`.
+
+        They come from the curvature of the evidence and any priors, and cost about six gradients a
+        value each time. One is infinite if the data does not determine the value. It is NaN at a
+        bound, and for inducing points and a network's weights.
+        """
+        posterior, dtype = self.posterior, default_dtype()
+        prior = self._prior
+        if self.status_code.ndim:
+            raise ValueError("This is a batch of fits. Call standard_errors under jax.vmap.")
+        with boundary.tracing(has_x64(dtype)):
+            priors = traced_priors(self.gp, dtype)
+        parts = (
+            evolve(prior, dtype=None),
+            posterior.data,
+            priors,
+            self.at_bounds,
+            self.has_default_priors,
+        )
+        found = errors.standard_errors(dtype, *parts, given=(posterior.exemplar,))
+        return {slot.name: found[slot.name] for slot in slots(prior) if slot.name in found}
+
+    def _is_quick(self) -> bool:
+        """Whether the standard errors would take no more than some seconds."""
+        gp, shape = self.gp, self.posterior.data.y.shape
+        cost, rows = gp.solver.cost, math.prod(shape)
+        work = (
+            rows * cost.rank**2 * 8
+            if cost.rank
+            else rows * (shape[-2] ** (cost.order - 1) + 20_000)
+        )
+        values = sum(slot.value.size for slot in slots(gp) if errors.is_judged(slot))
+        return (
+            not cost.iterates
+            and work * values * (1 if gp.is_gaussian else 10 * gp.likelihood.latents) < _QUICK
+        )
+
+    def _table(self, *, with_errors: bool) -> list[table.Row]:
+        width = self.posterior.data.X.shape[-1]
+        columns = self.posterior.columns or tuple(map(str, range(width)))
+        known = self.standard_errors if with_errors else {}
+        return table.rows(self.gp, columns, *jax.device_get((self.at_bounds, known)))
+
+    def to_frame(self) -> Any:
+        """A pandas frame with a row for each value, however long its standard error takes."""
+        import pandas as pd
+
+        rows = self._table(with_errors=True)
+        columns = {
+            "value": [row.value[()] for row in rows],
+            "standard_error": [row.error for row in rows],
+            "note": [row.note for row in rows],
+            "key": [row.slot.name for row in rows],
+        }
+        return pd.DataFrame(columns, pd.Index([row.name for row in rows], name="hyperparameter"))
+
+    def _summary(self) -> tuple[list[str], list[table.Row]]:
+        posterior, is_quick = self.posterior, self._is_quick()
         observed = np.asarray(posterior.data.observed()).any(axis=-1).sum()
         tasks = f" in {len(posterior.data.X):,} tasks" if self._has_tasks else ""
         lines = [
             f"Fit to {observed:,} rows{tasks}: {_REASONS[self.status]}, after {self.steps} steps",
             f"log marginal likelihood: {float(self.log_marginal_likelihood):.4f}",
         ]
-        if self.at_precision_limit:
-            dtype = posterior.prior.compute_dtype
-            advice = f" {USE_FLOAT64}, to go further." if dtype == FLOAT32 else ""
-            lines.append(f"The noise is at the least that {dtype} can resolve.{advice}")
-        if self.has_default_priors:
-            lines.append("With so few rows, a default prior holds the lengthscales together.")
-        lines += remarks(posterior) if not self._has_tasks else []
-        if (jitter := float(np.max(posterior.jitter))) > 0:
-            lines.append(f"jitter added to the diagonal: {jitter:.3g}")
+        if posterior.solution.values is not None:
+            lines.append("that is the ELBO, a lower bound")
         found = posterior.diagnostics
         lines += [
             f"{text}: {show(np.array(np.max(found[key])))}"
             for key, text in _DIAGNOSTICS.items()
             if key in found
         ]
-        rows = self._rows()
-        widths = [min(max(len(row[column]) for row in rows), 40) for column in range(3)]
-        table = ("  ".join([*map(str.ljust, row, widths), row[3]]).rstrip() for row in rows)
-        return "\n".join([*lines, *("  " + line for line in table)])
+        if (jitter := float(np.max(posterior.jitter))) > 0:
+            lines.append(f"jitter added to the diagonal: {jitter:.3g}")
+        if self.at_precision_limit:
+            dtype = posterior.prior.compute_dtype
+            advice = f" {USE_FLOAT64}, to go further." if dtype == FLOAT32 else ""
+            lines.append(f"The noise is at the least that {dtype} can resolve.{advice}")
+        if self.has_default_priors:
+            lines.append("With so few rows, unset values have weak default priors.")
+        if not is_quick:
+            lines.append(
+                "Standard errors would take a while here. Ask for standard_errors or to_frame()."
+            )
+        rows = self._table(with_errors=is_quick and self.status != "non_finite")
+        if self.status != "non_finite":
+            lines += remarks(evolve(posterior, prior=self._prior), rows, is_quick=is_quick)
+        return lines, rows
 
-    def _rows(self) -> list[tuple[str, str, str, str]]:
-        """The name, owner, value and remarks of each hyperparameter."""
-        width = self.posterior.data.X.shape[-1]
-        names = self.posterior.columns or tuple(map(str, range(width)))
-        gp = self.gp
-        columns = columns_seen(gp, names)
-        rows = []
-        for name, value, mark, owner in slots(gp):
-            if name == "noise_variance" and not gp.likelihood.has_noise:
-                continue
-            kind = "" if isinstance(owner, GP) else type(owner).__name__
-            sides, labels = np.asarray(self.at_bounds.get(name, 0)), columns.get(name) or ()
-            entries = [(name, value, sides)]
-            if value.shape == (len(labels),) and len(labels) <= 64:
-                sides = np.broadcast_to(sides, value.shape)
-                entries = [
-                    (f"{name}[{label if label.isprintable() else repr(label)}]", entry, side)
-                    for label, entry, side in zip(labels, np.asarray(value), sides, strict=True)
-                ]
-            for label, entry, side in entries:
-                notes = {
-                    "fixed": mark.fixed,
-                    "with a prior": mark.prior is not None,
-                    "at its lower bound": np.any(side < 0),
-                    "at its upper bound": np.any(side > 0),
-                }
-                text = ", ".join(note for note, holds in notes.items() if holds)
-                rows.append((label, kind, show(np.asarray(entry)), text))
-        return rows
+    def __repr__(self) -> str:
+        if is_traced(self) or np.ndim(self.status_code):
+            return (
+                f"Fit(status={self.status}, log_marginal_likelihood={self.log_marginal_likelihood})"
+            )
+        return table.as_text(*self._summary())
+
+    def _repr_html_(self) -> str | None:
+        return (
+            None
+            if is_traced(self) or np.ndim(self.status_code)
+            else table.as_html(*self._summary())
+        )

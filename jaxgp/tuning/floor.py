@@ -6,6 +6,7 @@ kernel. Without it, a fit to noise-free data would climb rounding error.
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,7 +17,7 @@ from jaxgp.kernels.outputs import stacked
 from jaxgp.model import GP
 from jaxgp.modules import evolve
 from jaxgp.noise import Interpolated
-from jaxgp.parameters import Mark
+from jaxgp.parameters import Mark, count_own_outputs
 
 # The prior variance is averaged over about this many rows.
 _ROWS = 64
@@ -39,9 +40,13 @@ def _floor(gp: GP, data: Data) -> Array:
         data.pooled().cleaned(),
     )
     X, observed = data.X[:: -(-len(data.X) // _ROWS)], data.observed()
-    kernel, rows = stacked(gp.kernel, X)
-    prior, white = (a.reshape(len(X), -1) for a in (kernel.diagonal(rows), kernel.white(rows)))
-    count = most_rows * prior.shape[1]
+
+    def variances(output: Array) -> Array:
+        kernel, rows = stacked(gp.kernel.for_output(output), X)
+        return jnp.stack([kernel.diagonal(rows), kernel.white(rows)]).reshape(2, len(X), -1)
+
+    found = jax.vmap(variances, out_axes=3)(jnp.arange(count_own_outputs(gp.kernel) or 1))
+    (prior, white), count = found.reshape(2, len(X), -1), most_rows * found.shape[2]
     floor = gp.solver.resolution(count).noise * prior.mean(axis=0) - white.min(axis=0)
     if data.y_var is not None:
         known, observed = jnp.broadcast_arrays(data.y_var, observed)

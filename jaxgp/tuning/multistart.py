@@ -17,9 +17,10 @@ from jaxgp.precision import cast_floats, program
 from jaxgp.solvers import Dense
 from jaxgp.tuning.batches import BatchObjective
 from jaxgp.tuning.callbacks import Callbacks
+from jaxgp.tuning.effects import with_units
 from jaxgp.tuning.minimize import OptimizerState, init, leader
 from jaxgp.tuning.objective import Objective
-from jaxgp.tuning.schedule import GUESSES, USUAL, WINNER, Options, Stage, has_given
+from jaxgp.tuning.schedule import GUESSES, USUAL, WINNER, Options, Stage, has_given, has_held_scales
 from jaxgp.tuning.space import Space
 from jaxgp.tuning.starts import filled, own_typical, require_solvable, typical_values
 
@@ -60,9 +61,8 @@ def _points(gp: GP, data: Data, key: Array, options: Options) -> tuple[Space, Ar
     usual = jax.tree.map(lambda values: values[USUAL], ideas)
     start, unset = filled(gp, data, usual), {slot.name for slot in slots(gp) if slot.mark.unset}
     tunable = [slot for slot in slots(start) if not slot.mark.fixed]
-    space = Space(
-        start, {s.name: usual.get(s.name) or own_typical(s, data) for s in tunable}, dtype
-    )
+    typical = {slot.name: usual.get(slot.name) or own_typical(slot, data) for slot in tunable}
+    space = Space(start, with_units(start, data, typical), dtype)
 
     def guessed(slot: Slot) -> Array:
         values = ideas[slot.name].value
@@ -88,7 +88,9 @@ def _set_up(
     space: Space, candidates: Candidates, callbacks: Callbacks, key: Array | None, stage: Stage
 ) -> tuple:
     kind = BatchObjective if stage.options.batch_size else Objective
-    objective = kind(space, _sample(candidates.data, stage.rows), callbacks, key, stage)
+    sample = _sample(candidates.data, stage.rows)
+    judged = candidates.data if space.template.likelihood.has_noise else sample
+    objective = kind(space, sample, judged.entries(), callbacks, key, stage)
     return objective, init(objective, candidates.points[np.array(stage.starts)])
 
 
@@ -114,7 +116,7 @@ def next_stage(
     if last.stage.only_picks:  # The preferred start among those that do nearly as well as any.
         is_good = loss <= loss.min() + 0.1 * len(last.data.X)
         winner = points[np.array(last.stage.starts)][jnp.argmax(is_good)]
-    elif stage.options.weak:  # A prior keeps columns from being dropped by a few rows.
+    elif has_held_scales(last.space.template, stage.options):
         winner = leader(states).progress.best
     else:
         winner = _recalled(last.space, leader(states).progress.best)

@@ -18,7 +18,7 @@ from jaxgp.transforms import withheld_log_prior
 from jaxgp.tuning.callbacks import Callbacks
 from jaxgp.tuning.floor import floored
 from jaxgp.tuning.optimizers import guarded, halving, quasi_newton
-from jaxgp.tuning.priors import default_log_prior
+from jaxgp.tuning.priors import are_few, default_log_prior
 from jaxgp.tuning.schedule import WINNER, Stage, wants_curvature
 from jaxgp.tuning.space import Space
 
@@ -29,6 +29,7 @@ class Objective(eqx.Module):
     Attributes:
         space: What a point means.
         data: The stage's rows, or a batch of tasks.
+        entries: How many observations count in deciding whether they are few.
         callbacks: The user's priors and objective.
         key: What a stochastic objective's keys derive from, one for each step.
         stage: The stage.
@@ -37,16 +38,23 @@ class Objective(eqx.Module):
 
     space: Space
     data: Data
+    entries: Array
     callbacks: Callbacks
     key: Array | None
     stage: Stage = eqx.field(static=True)
     has_curvature: bool = eqx.field(static=True)
 
     def __init__(
-        self, space: Space, data: Data, callbacks: Callbacks, key: Array | None, stage: Stage
+        self,
+        space: Space,
+        data: Data,
+        entries: Array,
+        callbacks: Callbacks,
+        key: Array | None,
+        stage: Stage,
     ):
         self.space, self.data, self.callbacks, self.key = space, data, callbacks, key
-        self.stage, gp = stage, space.template
+        self.entries, self.stage, gp = entries, stage, space.template
         is_wanted = gp.is_gaussian and wants_curvature(gp, stage.options)
         self.has_curvature = is_wanted and build_problem(gp, data.pooled()).has_curvature
 
@@ -112,11 +120,23 @@ class Objective(eqx.Module):
         )
         return self._summed(self._by_task(lambda data: objective(gp, data, key))), None
 
+    def has_default_priors(self) -> Array:
+        """Whether the rows are few."""
+        return are_few(self.space.template, self.stage.options.weak, self.entries)
+
+    def _default_prior(self, point: Array) -> Array:
+        prior = default_log_prior(
+            self.space.template, self.stage.options.weak, self.space.unravel(point)
+        )
+        return jnp.where(self.has_default_priors(), jnp.asarray(prior, point.dtype), 0)
+
+    def _given_prior(self, point: Array) -> Array:
+        return jnp.asarray(
+            withheld_log_prior(self.model(point), self.callbacks.priors), point.dtype
+        )
+
     def _prior(self, point: Array) -> Array:
-        prior = withheld_log_prior(self.model(point), self.callbacks.priors)
-        if names := self.stage.options.weak:
-            prior += default_log_prior(self.space.unravel(point), names, self.rows())
-        return jnp.asarray(prior, point.dtype)
+        return self._given_prior(point) + self._default_prior(point)
 
     def _loss(self, point: Array, step: Array, sites: Any) -> tuple[Array, Any]:
         value, found = self._value(self.model(point), step, sites)
@@ -143,10 +163,6 @@ class Objective(eqx.Module):
 
         value, gradient, curvature = self._summed(self._by_task(score))
         prior, pull = jax.value_and_grad(self._prior)(point)
-        diagonal = jax.grad(lambda point: jax.grad(self._prior)(point).sum())(point)
-        return (
-            -value - prior,
-            -gradient - pull,
-            curvature + jnp.diag(jnp.maximum(-diagonal, 0)),
-            None,
-        )
+        diagonal = jax.grad(lambda point: jax.grad(self._given_prior)(point).sum())(point)
+        curvature += jnp.diag(jnp.maximum(-diagonal, 0)) - jax.hessian(self._default_prior)(point)
+        return -value - prior, -gradient - pull, curvature, None

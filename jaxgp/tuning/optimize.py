@@ -36,9 +36,9 @@ from jaxgp.tuning.minimize import OptimizerState, leader, minimize
 from jaxgp.tuning.multistart import first_stage, next_stage
 from jaxgp.tuning.objective import Objective
 from jaxgp.tuning.optimizers import CONVERGED, INTERRUPTED, NON_FINITE, STALLED
-from jaxgp.tuning.priors import has_default_prior, weakly_held
+from jaxgp.tuning.priors import weakly_held
 from jaxgp.tuning.schedule import Options, padded_rows, sampled_rows, schedule
-from jaxgp.tuning.starts import initialized
+from jaxgp.tuning.starts import for_outputs, initialized
 
 # For a stochastic objective, unless the caller names another.
 _ADAM = optax.adam(0.1)
@@ -68,13 +68,12 @@ def _outcome(objective: Objective, states: OptimizerState) -> _Outcome:
     if not objective.stage.warm_rows:
         point = optimum(objective, point, progress.status == CONVERGED)
     gp, sides = space.decode(point), space.at_bounds(point)
+    sides |= {name: jnp.where(fell, -1, sides[name]) for name, fell in space.collapsed(gp).items()}
     held = on_floor(gp, data)
     sides |= {k: jnp.where(held[k], -1, sides[k]) for k in held.keys() & sides.keys()}
     limited = jnp.array([where.any() for where in held.values()], bool).any()
     trace = jnp.where(jnp.arange(len(history)) < steps, history, -progress.loss)
-    is_weak = has_default_prior(
-        space.unravel(point), objective.stage.options.weak, objective.rows()
-    )
+    is_weak = objective.has_default_priors()
     tuned = floored(gp, data, fixed_too=False)
     return _Outcome(tuned, progress.status, steps, trace, sides, limited, is_weak, sites)
 
@@ -105,7 +104,9 @@ def _run_schedule(
             if index:
                 objective, states = next_stage(dtype, objective, states, candidates, stage)
             if stage.options.batch_size:
-                objective = evolve(objective, everything=everything)
+                objective = evolve(
+                    objective, everything=everything, entries=np.asarray(everything.y.size, dtype)
+                )
             if not interrupted:
                 states, interrupted = minimize(objective, states, bar)
         outcome = _outcome(dtype, objective, states)
@@ -207,6 +208,7 @@ def optimize_hyperparams(
     objective: Callable[..., Array] | None = None,
     batch_size: int | None = None,
     default_priors: bool = True,
+    shared_lengthscales: bool = True,
     max_steps: int | None = None,
     restarts: int = 0,
     key: Array | None = None,
@@ -230,8 +232,9 @@ def optimize_hyperparams(
             One that requires a `key` is stochastic: it gets a new key at each step.
         batch_size: With `Inducing`, how many rows each step takes. Memory and a step's time then
             do not grow with n.
-        default_priors: Whether few labels or counts get a prior that holds the columns'
-            lengthscales together.
+        default_priors: Whether unset hyperparameters get weak priors, if the rows are few.
+        shared_lengthscales: Whether independent outputs share their unset lengthscales. Each has
+            its own unset variances, noise and mean.
         max_steps: The most evaluations that any one start may have: 500, or 10,000 with batches.
         restarts: How many random starts to add. Each runs to its end on all the rows.
         key: The random key for the restarts, for batches, and for a stochastic objective.
@@ -258,6 +261,8 @@ def optimize_hyperparams(
     if batch_size:
         minibatch.require_support(gp)
         data, options = placed(data), options._replace(batch_size=min(int(batch_size), len(data.X)))
+    else:
+        model = for_outputs(model, data, shared_lengthscales=shared_lengthscales)
     if is_bare() and (rows := padded_rows(gp, len(data.X), options)):
         data, used = data.padded(rows), len(data.X)
 

@@ -198,16 +198,41 @@ def full_update(
     return optimizer.update(gradient, state, params, **extras)
 
 
+class _Halving(NamedTuple):
+    plateau: Any
+    last_best: Array
+    has_ended: Array
+
+
 def halving(window: int, least_gain: float) -> optax.GradientTransformationExtraArgs:
-    """Halves the steps whenever a window's mean loss fails to gain this much on the best one's."""
-    return optax.contrib.reduce_on_plateau(
+    """Halves the steps whenever a window's mean loss fails to gain this much on the best one's.
+
+    It ends at the fifth halving, or at the first after it since which little has been gained.
+    """
+    inner = optax.contrib.reduce_on_plateau(
         0.5, 1, rtol=0, atol=least_gain, accumulation_size=window
     )
+
+    def init(params: Any) -> _Halving:
+        plateau: Any = inner.init(params)
+        return _Halving(plateau, plateau.best_value, jnp.array(False))
+
+    def update(updates: Any, state: Any, params: Any = None, *, value: Array, **_: Any) -> tuple:
+        updates, plateau = inner.update(updates, state.plateau, params, value=value)
+        now: Any = plateau
+        is_halved = now.scale < state.plateau.scale
+        is_spent = state.last_best - now.best_value < 5 * least_gain
+        has_ended = is_halved & (now.scale <= 2**-5) & is_spent
+        return updates, _Halving(
+            now, jnp.where(is_halved, now.best_value, state.last_best), has_ended
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
 
 def pace(state: Progress) -> Array:
     """What `halving` has left of the steps of a `guarded` optimiser."""
-    return state.memory[0][-1].scale
+    return state.memory[0][-1].plateau.scale
 
 
 def guarded(
@@ -223,7 +248,7 @@ def guarded(
     It sees the parameters as `unravel` lays them out. It has converged when no entry of the
     gradient that could be followed is above √`tolerance`.
 
-    A noisy loss comes with `plateaus`, from `halving`, and has converged on the fifth. Its lowest
+    A noisy loss comes with `plateaus`, from `halving`, which says when it has converged. Its lowest
     value is mostly luck, so the best point is the latest, and its loss a running mean.
     """
     inner, noisy = optax.with_extra_args_support(optimizer), plateaus is not None
@@ -256,7 +281,7 @@ def guarded(
         target = jnp.clip(params + caution * ravel(updates), lower, upper)
         sound = finite & jnp.isfinite(target).all()
         flat = finite & (jnp.max(gradient**2) < tolerance) & (value < loss + tolerance)
-        flat = advanced[-1].scale <= 2**-5 if noisy else flat
+        flat = advanced[-1].has_ended if noisy else flat
         status = jnp.select(
             [jnp.isinf(loss), flat, caution < 1e-6], [NON_FINITE, CONVERGED, STALLED], RUNNING
         )

@@ -33,8 +33,9 @@ _FEW_ROWS = 640
 _TRUSTED_ROWS = 2048
 # With minibatches, starts and inducing points come from at least this many rows.
 _SAMPLED_ROWS = 1024
-# With fewer rows than this for each of several lengthscales, a fit has default priors.
-ROWS_FOR_EACH_SCALE = 50
+# A fit has default priors with fewer rows than this for each tuned value; or, if they are labels or
+# counts, than this for each of several lengthscales.
+ROWS_FOR_EACH_VALUE, ROWS_FOR_EACH_SCALE = 10, 50
 # Past this many tunable values, the curvature costs more than it saves.
 _MOST_CURVED = 600
 # Past this many, a fit has no derivative, which takes their Hessian.
@@ -106,8 +107,15 @@ def schedule(gp: GP, rows: int, columns: int, options: Options) -> list[Stage]:
     if options.batch_size and _count_scales(gp) == 1 and columns > 3:
         return [Stage(options, (GIVEN, *_restarts(options)))]
     exact = _multistart(gp, size, columns, Options(weak=options.weak), True) if can_move else []
-    last = Stage(options, (WINNER if size < rows else GIVEN, *_restarts(options)))
-    return [*(stage._replace(warm_rows=size) for stage in exact), last]
+    warm, first = (
+        [stage._replace(warm_rows=size) for stage in exact],
+        WINNER if size < rows else GIVEN,
+    )
+    if options.batch_size:
+        # With little noise the bound has a narrow ridge, along which batches would hardly move.
+        on_sample = Stage(Options(weak=options.weak), (first,))
+        return [*warm, on_sample, Stage(options, (WINNER, *_restarts(options)))]
+    return [*warm, Stage(options, (first, *_restarts(options)))]
 
 
 def padded_rows(gp: GP, rows: int, options: Options) -> int | None:
@@ -124,6 +132,11 @@ def wants_curvature(start: GP, options: Options) -> bool:
         for slot in slots(start.kernel)
     )
     return options.is_default and size <= _MOST_CURVED and not has_weights
+
+
+def has_held_scales(gp: GP, options: Options) -> bool:
+    """Whether a prior keeps a sample of labels or counts from dropping columns."""
+    return bool(options.weak) and not gp.likelihood.has_noise
 
 
 def has_given(gp: GP) -> bool:
@@ -185,7 +198,7 @@ def _multistart(gp: GP, rows: int, columns: int, options: Options, is_cubic: boo
     size = int(np.clip(2 ** round(np.log2(rows / 4)), 256, _TRUSTED_ROWS))
     on_sample = Stage(options._replace(restarts=0), starts, rounds, size)
     on_all = Stage(options, (WINNER, *given, *restarts), ((2, 1),))
-    if size >= _TRUSTED_ROWS or options.weak or not _is_ard(gp, columns):
+    if size >= _TRUSTED_ROWS or has_held_scales(gp, options) or not _is_ard(gp, columns):
         return [on_sample, on_all]
 
     # A fit to so small a sample would drop, for good, columns that all the rows would keep.

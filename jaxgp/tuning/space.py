@@ -11,6 +11,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxgp.data.scales import Typical
+from jaxgp.functions import is_guessed_positive
 from jaxgp.model import GP
 from jaxgp.parameters import Mark, Slot, map_slots, remarked, slots
 from jaxgp.transforms import Builder, unconstrain
@@ -63,7 +64,7 @@ class Space(eqx.Module):
     Attributes:
         template: The starting model, which supplies the structure and the fixed values.
         centres: The typical free value of each tunable hyperparameter, by name.
-        units: The `Typical.unit` of each. A logarithm needs none.
+        units: The `Typical.unit` of each. Of logarithms, only a user's own are divided by theirs.
         lower: The least value of each coordinate.
         upper: The greatest.
     """
@@ -83,7 +84,9 @@ class Space(eqx.Module):
 
         def limit(side: int, outer: Callable) -> Array:
             given = self._standardised({slot.name: _bound(slot, side) for slot in tunable})
-            ours = self.by_coordinate(lambda slot: dtype.type(_range(slot.mark, dtype)[side]))
+            ours = self.by_coordinate(
+                lambda s: dtype.type(_range(s.mark, dtype)[side]) / self._step(s.name, s.mark)
+            )
             return jnp.where(jnp.isfinite(given), given, outer(self._standardised({}), ours))
 
         self.lower, self.upper = jax.lax.stop_gradient(
@@ -95,10 +98,13 @@ class Space(eqx.Module):
         found = {s.name: jnp.full(s.value.shape, function(s)) for s in _tunable(self.template)}
         return ravel_pytree(found)[0]
 
+    def _step(self, name: str, mark: Mark) -> Any:
+        return 1 if mark.positive and mark.role != "positive" else self.units[name]
+
     def _standardised(self, values: dict[str, Array]) -> Array:
         free, found = _free(self.template, values), {}
         for name, _, mark, _ in _tunable(self.template):
-            u = (free[name] - self.centres[name]) / (1 if mark.positive else self.units[name])
+            u = (free[name] - self.centres[name]) / self._step(name, mark)
             found[name] = jnp.arcsinh(u) if mark.role in _TRENDS else u
         return ravel_pytree(found)[0]
 
@@ -115,7 +121,7 @@ class Space(eqx.Module):
         coordinates, free = self.unravel(point), {}
         for name, _, mark, _ in _tunable(self.template):
             u = jnp.sinh(coordinates[name]) if mark.role in _TRENDS else coordinates[name]
-            free[name] = self.centres[name] + (u if mark.positive else self.units[name] * u)
+            free[name] = self.centres[name] + self._step(name, mark) * u
         build = Builder(remarked(self.template, bounds=None))
         natural = {slot.name: slot.value for slot in slots(build(free))}
 
@@ -138,6 +144,14 @@ class Space(eqx.Module):
             if not mark.fixed
         }
         return ravel_pytree(found)[0].astype(point.dtype)
+
+    def collapsed(self, gp: GP) -> dict[str, Array]:
+        """Where a value that is only guessed to be positive has fallen to nearly 0."""
+        return {
+            slot.name: slot.value < 1e-3 * jnp.exp(self.centres[slot.name])
+            for slot in _tunable(gp)
+            if is_guessed_positive(slot)
+        }
 
     def at_bounds(self, point: Array) -> dict[str, Array]:
         """For each hyperparameter: -1 at its lower bound, 1 at its upper, and 0 between."""

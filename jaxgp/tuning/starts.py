@@ -1,5 +1,6 @@
 """Starting values for a whole model: the data's scales, handed to each part's own method."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -12,12 +13,42 @@ from jaxgp.data import Data
 from jaxgp.data.scales import Guess, Scales, Typical
 from jaxgp.functions import code_of, thawed
 from jaxgp.inference.problems import build_problem, count_latents, prepared
+from jaxgp.kernels import Kernel
 from jaxgp.kernels.outputs import count_outputs, stacked
 from jaxgp.likelihoods.base import each
 from jaxgp.linalg.rows import moments, winsorised
 from jaxgp.model import GP, admit
-from jaxgp.parameters import Parameterized, Slot, as_given, map_slots, prefixed, remarked, slots
+from jaxgp.modules import evolve
+from jaxgp.parameters import (
+    Parameterized,
+    Slot,
+    as_given,
+    map_modules,
+    map_slots,
+    prefixed,
+    remarked,
+    slots,
+)
 from jaxgp.precision import Program
+
+
+def for_outputs(gp: GP, data: Data, *, shared_lengthscales: bool = True) -> GP:
+    """The model with a value for each independent output, where one in y's units is unset."""
+    outputs = data.y.shape[-1]
+    if outputs == 1 or count_outputs(gp.kernel, data.X.shape[-1]):
+        return gp
+    roles = ("variance", "slope_variance", "noise") * gp.likelihood.has_noise
+    roles += () if shared_lengthscales else ("length", "shape")
+
+    def widen(_: str, module: Any) -> Any:
+        own = [k for k, m in module.marks if m.unset and m.role in roles and not m.per_output]
+        marks = (
+            (k, dataclasses.replace(m, per_output=True) if k in own else m) for k, m in module.marks
+        )
+        values = {k: getattr(module, k) * np.ones(outputs, np.float32) for k in own}
+        return evolve(module, marks=tuple(marks), **values)
+
+    return evolve(gp, kernel=map_modules(widen, gp.kernel))
 
 
 def require_solvable(gp: GP, data: Data) -> None:
@@ -25,7 +56,7 @@ def require_solvable(gp: GP, data: Data) -> None:
 
     def trial(gp: GP) -> tuple:
         regression = build_problem(gp, data)
-        kernel, rows = stacked(gp.kernel, data.X[:2])
+        kernel, rows = stacked(gp.kernel.for_output(0), data.X[:2])
         return kernel.square(rows), regression.solver_for(regression.problem())
 
     jax.eval_shape(trial, gp)
@@ -60,6 +91,11 @@ def _scales(gp: GP, data: Data, guess: Guess) -> Scales:
     variance = jnp.mean(size**2)
     shares = nonzero(centre, deviation).at[: len(size)].set(size) ** 2 / variance
     residual = jnp.where(data.observed(), latent - centre, 0)[:, 0]
+    if callable(gp.mean):  # Periods are sought in what the mean's shape leaves.
+        seen, prior = data.observed()[:, :1], gp.mean_at(data.X, latent.shape[1])[:, :1]
+        shape = jnp.where(seen, prior - moments(prior, seen)[0], 0)[:, 0]
+        squares = jnp.sum(shape**2)
+        residual -= shape * jnp.sum(shape * residual) / jnp.where(squares > 0, squares, 1)
     typical = Typical(level.squeeze(), size.squeeze())
     return Scales(data.X, observed, residual, variance, shares, typical, guess)
 
@@ -77,17 +113,30 @@ def _shaped(slot: Slot, found: Any, dtype: np.dtype) -> Typical:
     return Typical(value, unit)
 
 
+def _of_kernel(kernel: Kernel, scales: Scales) -> dict[str, Any]:
+    """Its starting values. Those that are per output are for that output's variance."""
+    first, own = kernel.for_output(0), [slot.name for slot in slots(kernel) if slot.mark.per_output]
+
+    def of_output(share: Array) -> dict[str, Array]:
+        found = first.starting_values(scales._replace(variance=share * scales.variance))
+        return {k: jnp.asarray(getattr(found[k], "value", found[k])) for k in own if k in found}
+
+    return first.starting_values(scales) | (jax.vmap(of_output)(scales.shares) if own else {})
+
+
 def typical_values(gp: GP, data: Data, guess: Guess) -> dict[str, Typical]:
     """By name, the typical value of each unset or tunable leaf that the data says something of."""
     scales = _scales(gp, data.cleaned(), guess)
     noise = scales.typical("noise").value * scales.shares
-    is_per_output = getattr(gp.noise_variance, "size", 1) > 1 or count_outputs(
-        gp.kernel, data.X.shape[1]
+    mark = dict(gp.marks).get("noise_variance")
+    is_per_output = (
+        getattr(gp.noise_variance, "size", 1) > 1 or mark and mark.unset and data.y.shape[1] > 1
     )
     found = {"mean": scales.level, "noise_variance": noise if is_per_output else noise.mean()}
-    for name in ("kernel", "noise_variance", "mean", "likelihood"):
+    for name in ("noise_variance", "mean", "likelihood"):
         if isinstance(part := getattr(gp, name), Parameterized):
             found |= prefixed(name, part.starting_values(scales))
+    found |= prefixed("kernel", _of_kernel(gp.kernel, scales))
     return {
         slot.name: _shaped(slot, found[slot.name], data.X.dtype)
         for slot in slots(gp)
@@ -115,7 +164,9 @@ def filled(gp: GP, data: Data, typical: dict[str, Typical]) -> GP:
             return slot.value
         # A value that has been trained or replaced since it was left unset counts as given.
         untouched = jnp.all(slot.value == slot.mark.placeholder(slot.value.shape))
-        return jnp.where(untouched, typical[slot.name].value, slot.value).astype(slot.value.dtype)
+        return jnp.where(untouched, typical[slot.name].value.T, slot.value.T).T.astype(
+            slot.value.dtype
+        )
 
     return prepared(remarked(map_slots(choose, gp), unset=False, estimated=False), data)
 
@@ -138,4 +189,4 @@ def initialize(gp: GP, X: ArrayLike, y: ArrayLike, *, mask: ArrayLike | None = N
     RBF(lengthscale=10, variance=9)
     """
     model, data = admit(gp, X, y, None, mask)
-    return as_given(thawed(initialized(data.X.dtype, model, data), code_of(gp)))
+    return as_given(thawed(initialized(data.X.dtype, for_outputs(model, data), data), code_of(gp)))
