@@ -1,4 +1,4 @@
-"""What a scientist takes from a default fit: error bars, standard errors, periods, and a summary."""
+"""What a scientist takes from a default fit: error bars, standard errors, periods, a summary."""
 
 import jax
 import jax.numpy as jnp

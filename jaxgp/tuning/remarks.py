@@ -92,6 +92,24 @@ def _missed(model: Conditioned) -> Array:
     return jnp.mean(missed / noise, where=sample.observed())
 
 
+def _has_pattern(posterior: Posterior) -> bool:
+    """Whether the first output's residuals are alike at neighbouring rows, as noise's are not."""
+    from scipy.spatial import KDTree
+
+    data = jax.device_get(posterior.data)
+    rows = np.flatnonzero(np.ones(len(data.X)) if data.mask is None else data.mask[:, 0])[
+        :_MOST_NEIGHBOURS
+    ]
+    if not posterior.prior.is_gaussian or len(rows) < 2:
+        return False
+    points = data.X[rows] / np.where((spread := data.X[rows].std(axis=0)) > 0, spread, 1)
+    pairs = rows[KDTree(points).query(points[:: -(-len(rows) // (4 * _ROWS))], 2)[1]]
+    means = np.asarray(posterior.mean(data.X[pairs.ravel()])).reshape(*pairs.shape, -1)[..., 0]
+    residuals = data.y[pairs, 0] - means
+    least = max(0.15, 5 / np.sqrt(len(pairs)))
+    return bool(np.mean(residuals.prod(axis=1)) > least * np.mean(residuals**2))
+
+
 def _unseen(posterior: Posterior) -> Iterator[str]:
     """The likelihood's own doubts about the observed rows."""
     data = jax.device_get(posterior.data).pooled()
@@ -141,11 +159,10 @@ def remarks(posterior: Posterior, table: list[Row], *, is_quick: bool) -> Iterat
         is_noise = min(spacings.values(), default=0) > 0.6
         if is_noise or float(posterior._run(_dispersion)) > 1.5:
             yield f"The counts look overdispersed. {advice}"
-    if gp.solver.cost.rank and (missed := float(posterior._run(_missed))) > 0.05:
+    if gp.solver.cost.rank and (float(posterior._run(_missed)) > 0.05 or _has_pattern(posterior)):
         yield (
-            f"The {gp.solver.cost.rank:,} inducing points are too few: they miss a variance of "
-            f"{missed:.2g} times the noise, and the fit makes up for it with too long a "
-            "lengthscale and too much noise. Use more points, or solvers.Iterative()."
+            f"The {gp.solver.cost.rank:,} inducing points are too few for the detail in the data, so "
+            "the lengthscale and the noise are too large. Use more points, or solvers.Iterative()."
         )
     if is_quick and gp.is_gaussian:
         yield from _coverage(posterior)
