@@ -120,7 +120,7 @@ JOBS = {
     "Iterative": Job(GRADIENT, 10**5, 8, (6300, 10, 330, 4.4), model(solver=solvers.Iterative)),
     "Iterative, one product": Job(one_product, 10**5, 8, (960, 0, 50, 0.61)),
     "Laplace": Job(GRADIENT, 2000, 8, (230, 10, 1.1, 0.32), labels(jaxgp.Laplace)),
-    "Variational": Job(GRADIENT, 2000, 8, (170, 6, 0.77, 0.25), labels(jaxgp.Variational)),
+    "Variational": Job(GRADIENT, 2000, 8, (205, 8, 0.77, 0.25), labels(jaxgp.Variational)),
     "Minibatch": Job(batch_step, 1024, 8, (215, 10, 0.22, 0.054), INDUCING),
     "Fit": Job(bare_fit, 128, 8, (200, 6, 0.016, 0.0054)),
 }

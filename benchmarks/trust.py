@@ -55,7 +55,7 @@ def few_rows(options: argparse.Namespace) -> None:
 
 
 def periods(_: argparse.Namespace) -> None:
-    """Of 200 signals on 60 uneven times, those whose frequency Lomb-Scargle finds, and a fit too."""
+    """Of 200 signals on 60 uneven times, those that Lomb-Scargle finds, and a fit too."""
     from scipy import signal
 
     import jaxgp
@@ -83,7 +83,7 @@ def periods(_: argparse.Namespace) -> None:
 
 
 def errors(options: argparse.Namespace) -> None:
-    """How often two standard errors cover the truth, in 300 draws of 256 rows with a linear trend."""
+    """How often two standard errors cover the truth, in 300 draws of 256 rows with a trend."""
     import jaxgp
     from jaxgp import kernels, means
 

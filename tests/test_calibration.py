@@ -64,8 +64,10 @@ def test_noise_free_fits_stay_where_float64_holds(name, noise, rng):
         "branin": (branin, (200, 2), 0.1),
     }[name]
     X, new = rng.random(shape), rng.random((500, *shape[1:]))
-    fit = jaxgp.optimize_hyperparams(GP(k.Matern52(), noise), X, function(X))
-    assert_covers(fit, new, function(new), error)
+    for default_priors in (True, False):  # With few rows, they stop a fit short of the limit.
+        gp = GP(k.Matern52(), noise)
+        fit = jaxgp.optimize_hyperparams(gp, X, function(X), default_priors=default_priors)
+        assert_covers(fit, new, function(new), error)
     assert fit.at_precision_limit and fit.steps < 100
     if noise is None:
         assert len(X) * fit.gp.kernel.variance / fit.gp.noise_variance < 0.11 / np.finfo(float).eps

@@ -157,6 +157,14 @@ def regression(kernel, noise, X, y, new, prior):
     return model.log_marginal_likelihood_value_, prior(new) + mean, deviation**2
 
 
+def ordinary_kriging(kernel, noise, X, y, new):
+    """The regression about the generalised least-squares mean, with that mean's uncertainty."""
+    weights = linalg.solve(kernel(X[:, None]) + noise * np.eye(len(X)), np.ones(len(X)))
+    level, left = weights @ y / weights.sum(), 1 - kernel(new[:, None], X[:, None]) @ weights
+    evidence, mean, variance = regression(kernel, noise, X, y, new, lambda _: level)
+    return evidence, mean, variance + left**2 / weights.sum()
+
+
 def sklearn_matern(kernel):
     return kernel.variance.item() * sk.Matern(kernel.lengthscale.item(), nu=2.5)
 
@@ -201,10 +209,7 @@ def test_the_kernel_finds_a_daily_cycle_in_seconds(rng, tmp_path):
         own = gp.kernel
         cycle = sk.ExpSineSquared(own.smoothness.item(), own.period.item())
         kernel = own.variance.item() * cycle * sk.RBF(own.memory.item())
-        level = gp.mean.item()
-        return regression(
-            kernel, gp.noise_variance.item(), X[:rows], y[:rows], new, lambda _: level
-        )
+        return ordinary_kriging(kernel, gp.noise_variance.item(), X[:rows], y[:rows], new)
 
     fit = assert_job(jaxgp.GP(Seasonal()), X, y, reference, tmp_path)
     assert_allclose(fit.gp.kernel.period, 86_400, rtol=0.02)
@@ -326,10 +331,8 @@ def test_the_solver_reaches_the_optimum_of_scikit_learn(rng, tmp_path):
     y = 3000 + 200 * np.sin(X / 400) + 10 * rng.normal(size=60)
 
     def reference(gp, rows, new):
-        kernel, level = sklearn_matern(gp.kernel), gp.mean.item()
-        return regression(
-            kernel, gp.noise_variance.item(), X[:rows], y[:rows], new, lambda _: level
-        )
+        kernel = sklearn_matern(gp.kernel)
+        return ordinary_kriging(kernel, gp.noise_variance.item(), X[:rows], y[:rows], new)
 
     fit = assert_job(jaxgp.GP(kernels.Matern52(), solver=QR()), X, y, reference, tmp_path)
     kernel = sk.ConstantKernel(4e4, (1, 1e8)) * sk.Matern(500, nu=2.5) + sk.WhiteKernel(100)

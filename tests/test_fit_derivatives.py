@@ -43,6 +43,18 @@ def test_the_optimum_moves_with_the_data_as_scipys_does(rng):
     assert_close(second, (high - 2 * middle + low) / 0.2**2, 0.01)
 
 
+@pytest.mark.parametrize("rows", [30, 80])
+def test_a_constant_column_leaves_the_derivative_as_it_is(rows):
+    X, y = problem(rows, 1)
+
+    def held_out(a):
+        padded = [jnp.column_stack([a * A, jnp.ones(len(A))]) for A in (X, Z)]
+        fit = optimize_hyperparams(jaxgp.GP(k.Matern52()), padded[0], y)
+        return fit.posterior.log_predictive_density(padded[1], HELD_OUT).sum()
+
+    assert jax.jit(jax.grad(held_out))(1.0) == pytest.approx(0, abs=1e-4)
+
+
 INVARIANT = {
     "Dense": lambda: jaxgp.GP(k.Matern52()),
     "redundant, with values taken from the data": lambda: jaxgp.GP(

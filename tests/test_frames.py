@@ -98,9 +98,9 @@ def test_the_summary_names_the_columns_that_each_term_sees(library):
     frame = library.DataFrame({"east": X[:, 0], "north": X[:, 1], "depth": Y})
     kernel = k.RBF(fixed([3, 4]), fixed(1)).on([2, 0])
     summary = str(jaxgp.optimize_hyperparams(jaxgp.GP(kernel, fixed(1), fixed(0)), frame, Y))
-    rows = [line.split()[:3] for line in summary.splitlines()]
-    assert ["kernel.kernel.lengthscale[depth]", "RBF", "3"] in rows
-    assert ["kernel.kernel.lengthscale[east]", "RBF", "4"] in rows
+    rows = [line.split()[:2] for line in summary.splitlines()]
+    assert ["RBF.lengthscale[depth]", "3"] in rows
+    assert ["RBF.lengthscale[east]", "4"] in rows
 
 
 def test_repeated_names_and_lazy_frames_are_refused():

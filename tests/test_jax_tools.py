@@ -101,7 +101,7 @@ def test_lookahead_is_refused_by_name():
 
 def test_a_distribution_is_a_prior_and_its_support_bounds_the_fit():
     kernel = k.RBF(param(prior=dist.Uniform(30.0, 40.0)), param(prior=dist.Gamma(3.0, 2.0)))
-    fit = jaxgp.optimize_hyperparams(jaxgp.GP(kernel), X, Y)
+    fit = jaxgp.optimize_hyperparams(jaxgp.GP(kernel), X, Y, default_priors=False)
     length, variance = fit.gp.kernel.lengthscale, fit.gp.kernel.variance
     assert fit.converged and 30 <= length <= 40
     prior = stats.gamma.logpdf(variance, 3, scale=0.5) - np.log(10)

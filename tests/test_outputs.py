@@ -138,7 +138,12 @@ def test_a_fit_learns_opposed_outputs_in_raw_units(dtype):
     wave = np.sin(2 * x)[:, None] + 0.05 * np.random.default_rng(0).normal(size=(40, 2))
     mask = np.c_[x >= 0, x < 3]
     gp = jaxgp.GP(k.Coregion(2) * k.RBF())
-    fit = jaxgp.optimize_hyperparams(gp, x, [5, 3e4] + wave * [1e-2, -1e3], mask=mask)
+    y = [5, 3e4] + wave * [1e-2, -1e3]
+    guess = jaxgp.optimize_hyperparams(gp, x, y, mask=mask).posterior.predict(x)
+    assert np.all(
+        abs(guess.mean[:, 1] - 3e4 + 1e3 * np.sin(2 * x)) < 3 * guess.variance[:, 1] ** 0.5
+    )
+    fit = jaxgp.optimize_hyperparams(gp, x, y, mask=mask, default_priors=False)
     assert fit.converged
     assert_close((fit.posterior.mean(x)[:, 1] - 3e4) / -1e3, np.sin(2 * x), 0.1)
 

@@ -126,7 +126,7 @@ class Objective(eqx.Module):
 
     def _default_prior(self, point: Array) -> Array:
         prior = default_log_prior(
-            self.space.template, self.stage.options.weak, self.space.unravel(point)
+            self.space.template, self.stage.options.weak, self.space.from_typical(point)
         )
         return jnp.where(self.has_default_priors(), jnp.asarray(prior, point.dtype), 0)
 

@@ -64,6 +64,7 @@ class Space(eqx.Module):
     Attributes:
         template: The starting model, which supplies the structure and the fixed values.
         centres: The typical free value of each tunable hyperparameter, by name.
+        drift: Zeros, with the derivatives in the data that the centres are kept from having.
         units: The `Typical.unit` of each. Of logarithms, only a user's own are divided by theirs.
         lower: The least value of each coordinate.
         upper: The greatest.
@@ -71,15 +72,18 @@ class Space(eqx.Module):
 
     template: GP
     centres: dict[str, Array]
+    drift: dict[str, Array]
     units: dict[str, Array]
     lower: Array
     upper: Array
 
     def __init__(self, start: GP, typical: dict[str, Typical], dtype: np.dtype):
         """The range is the user's bounds, or else relative to the data, and holds the start."""
-        tunable, self.template, typical = _tunable(start), start, jax.lax.stop_gradient(typical)
+        tunable, self.template = _tunable(start), start
         usual = {s.name: jnp.broadcast_to(typical[s.name].value, s.value.shape) for s in tunable}
-        self.centres = _free(start, usual)
+        moving = _free(start, usual)
+        self.centres, typical = jax.lax.stop_gradient((moving, typical))
+        self.drift = jax.tree.map(jnp.subtract, moving, self.centres)
         self.units = {name: jnp.asarray(typical[name].unit, dtype) for name in usual}
 
         def limit(side: int, outer: Callable) -> Array:
@@ -115,6 +119,10 @@ class Space(eqx.Module):
     def unravel(self, point: Array) -> dict[str, Array]:
         """A point's coordinates by name."""
         return ravel_pytree(self.centres)[1](point)
+
+    def from_typical(self, point: Array) -> dict[str, Array]:
+        """The same, where they are logarithms, but following the typical values as data moves."""
+        return jax.tree.map(jnp.subtract, self.unravel(point), self.drift)
 
     def decode(self, point: Array) -> GP:
         """The model at a point."""

@@ -140,5 +140,5 @@ def as_html(lines: list[str], table: list[Row]) -> str:
 
     head = tags("th", ["hyperparameter", "value", "standard error", ""])
     body = "".join(f"<tr>{tags('td', row.cells())}</tr>" for row in table)
-    table = f"<table><tr>{head}</tr>{body}</table>"
-    return f'<div class="tex2jax_ignore mathjax_ignore">{tags("p", lines)}{table}</div>'
+    whole = f"<table><tr>{head}</tr>{body}</table>"
+    return f'<div class="tex2jax_ignore mathjax_ignore">{tags("p", lines)}{whole}</div>'
