@@ -41,8 +41,11 @@ class DenseState(KernelExpansion):
     least_pivot: Array
 
     def rounding(self, problem: Problem, prior: Array, variance: Array) -> Array:
+        floor = super().rounding(problem, prior, variance)
+        # Rounding can have taken the found variance to nothing. The floor itself is generous.
+        variance = jnp.maximum(variance, floor / 2)
         blurred = (2 * self.blur) ** 2 * jnp.minimum(variance, self.least_pivot * prior)
-        return jnp.maximum(super().rounding(problem, prior, variance), blurred)
+        return jnp.maximum(floor, blurred)
 
     def _for_solves(self, count: int) -> "DenseState":
         return evolve(self, cholesky=self.cholesky.with_inverted_blocks(count))
