@@ -62,9 +62,8 @@ def log_marginal_likelihood(
     """log N(y; m(X), K + σ²I + diag(y_var)), the total over all points.
 
     With another likelihood or `Inducing` it is a lower bound, the ELBO, unless by `Laplace()`.
-    It
-    has derivatives of every order in `gp`, `X`, `y` and `y_var`. With the default solver it costs
-    n³/3 flops, or n³ with its gradient.
+    It has derivatives of every order in `gp`, `X`, `y` and `y_var`. With the default solver it
+    costs n³/3 flops, or n³ with its gradient.
 
     Args:
         gp: The model.
