@@ -156,7 +156,9 @@ def test_fits_with_rebuilt_functions_share_their_programs(compilations):
     assert not compiled
 
 
-def test_test_points_of_ever_new_sizes_compile_a_few_times(mode, compilations):
+def test_test_points_of_ever_new_sizes_compile_a_few_times(mode, compilations, monkeypatch):
+    # Earlier tests may have left the program nearly full, and it would then start afresh midway.
+    monkeypatch.setattr(extend.Program, "MOST_COMPILATIONS", np.inf)
     posterior, Z = jaxgp.posterior(jaxgp.GP(k.RBF(), 0.1), X, Y), problem(200, seed=1)[0]
     whole = jax.device_get(posterior.predict(Z))
     with compilations() as compiled:
