@@ -82,14 +82,11 @@ def periods(_: argparse.Namespace) -> None:
         print_row([name, len(found), float(np.mean(found))])
 
 
-def errors(options: argparse.Namespace) -> None:
-    """How often two standard errors cover the truth, in 300 draws of 256 rows with a trend."""
+def errors(_: argparse.Namespace) -> None:
+    """How often the 95% intervals cover the truth, in 300 draws of a series with a trend."""
     import jaxgp
     from jaxgp import kernels, means
 
-    rng, t = np.random.default_rng(0), np.linspace(0, 60, 256)
-    root = np.linalg.cholesky(kernels.Matern32(1.5, 4.0).gram(t) + 0.25 * np.eye(256))
-    gp = jaxgp.GP(kernels.Matern32(), mean=means.Linear(center=0.0))
     truth = {
         "kernel.lengthscale": 1.5,
         "kernel.variance": 4,
@@ -97,13 +94,21 @@ def errors(options: argparse.Namespace) -> None:
         "mean.slope": 0.1,
         "mean.intercept": 10,
     }
-    covered = []
-    for _ in range(300):
-        fit = jaxgp.optimize_hyperparams(gp, t, 10 + 0.1 * t + root @ rng.normal(size=256))
-        table = fit.to_frame().set_index("key").loc[list(truth)]
-        covered.append(abs(table.value - list(truth.values())) < 1.96 * table.standard_error)
-    print_row(list(truth), header=True)
-    print_row(np.mean(covered, axis=0).tolist())
+    gp, values = jaxgp.GP(kernels.Matern32(), mean=means.Linear(center=0.0)), list(truth.values())
+    print_row(["rows", "lengthscales spanned", "objective", *truth], header=True)
+    for n, span, objective in (
+        (256, 60, jaxgp.log_marginal_likelihood),
+        (256, 60, jaxgp.restricted_log_likelihood),
+        (512, 300, jaxgp.log_marginal_likelihood),
+    ):
+        rng, t, covered = np.random.default_rng(0), np.linspace(0, span, n), []
+        root = np.linalg.cholesky(kernels.Matern32(1.5, 4.0).gram(t) + 0.25 * np.eye(n))
+        for _ in range(300):
+            y = 10 + 0.1 * t + root @ rng.normal(size=n)
+            fit = jaxgp.optimize_hyperparams(gp, t, y, objective=objective)
+            table = fit.to_frame().set_index("key").loc[list(truth)]
+            covered.append((table.lower < values) & (table.upper > values))
+        print_row([n, round(span / 1.5), objective.__name__, *np.mean(covered, axis=0).tolist()])
 
 
 if __name__ == "__main__":

@@ -68,6 +68,11 @@ def test_the_summary_has_readable_names_and_keeps_markup_as_text(rng):
         table.index
     )
     assert table.loc["mean", "standard_error"] == fit.standard_errors["mean"]
+    mean, noise = table.loc["mean"], table.loc["noise_variance"]
+    assert mean.upper - mean.lower == pytest.approx(3.92 * mean.standard_error)
+    assert np.log(noise.upper / noise.lower) == pytest.approx(
+        3.92 * noise.standard_error / noise.value
+    )
     assert "&lt;b&gt;t" in page and "<b>" not in page and "parts" not in page + str(fit)
 
 

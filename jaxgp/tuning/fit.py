@@ -165,13 +165,15 @@ class Fit(Module):
         return table.rows(self.gp, columns, *jax.device_get((self.at_bounds, known)))
 
     def to_frame(self) -> Any:
-        """A pandas frame with a row for each value, however long its standard error takes."""
+        """A pandas frame of each value, its standard error and its 95% interval, however slow."""
         import pandas as pd
 
         rows = self._table(with_errors=True)
         columns = {
             "value": [row.value[()] for row in rows],
             "standard_error": [row.error for row in rows],
+            "lower": [row.interval[0] for row in rows],
+            "upper": [row.interval[1] for row in rows],
             "note": [row.note for row in rows],
             "key": [row.slot.name for row in rows],
         }

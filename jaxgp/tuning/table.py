@@ -39,6 +39,17 @@ class Row(NamedTuple):
         return np.asarray(self.slot.value)[self.place]
 
     @property
+    def interval(self) -> tuple[float, float]:
+        """Its 95% interval. That of a positive value is symmetric in the logarithm."""
+        if self.value.ndim:
+            return np.nan, np.nan
+        reach = np.array([-1.96, 1.96]) * self.error
+        with np.errstate(all="ignore"):
+            is_log = self.slot.mark.positive
+            low, high = self.value * np.exp(reach / self.value) if is_log else self.value + reach
+        return float(low), float(high)
+
+    @property
     def note(self) -> str:
         """How it was held."""
         notes = {
