@@ -116,15 +116,10 @@ class GP(Parameterized):
         return evolve(self, **{name: part.traced(point) for name, part in parts.items()})
 
 
-def admit(
-    gp: GP,
-    X: Any,
-    y: Any,
-    y_var: Any,
-    mask: Any,
-    arguments: dict[str, Any] | None = None,
-) -> tuple[GP, Data]:
-    """A call's model and data as programs take them: `frozen`, and through the door."""
+def checked(
+    gp: GP, X: Any, y: Any, y_var: Any, mask: Any, arguments: dict[str, Any] | None
+) -> Data:
+    """Observations for a model, through the door."""
     if not isinstance(gp, GP):
         raise TypeError(f"gp must be a jaxgp.GP, as in GP(kernel), but is a {type(gp).__name__}.")
     likelihood = gp.likelihood
@@ -138,7 +133,31 @@ def admit(
     data = observe(X, y, y_var, mask, arguments, dtype=gp.compute_dtype, check=check)
     if data.shape:
         flat_points(gp.kernel, data.points())
-    return frozen(gp, data.shape or data.X.shape[1:], data.X.dtype), data
+    return data
+
+
+def surveyed(gp: GP, *parts: Data) -> GP:
+    """The model, with what its solver must know of all these rows before a program is traced."""
+    if not hasattr(gp.solver, "surveyed"):
+        return gp
+    if count_outputs(gp.kernel, parts[0].X.shape[1]):
+        raise TypeError(f"{type(gp.solver).__name__} takes no correlated outputs. Use Vecchia().")
+
+    def joined(pieces: list) -> Any:
+        is_traced = arrays.is_traced(pieces)
+        return next(filter(arrays.is_traced, pieces)) if is_traced else np.concatenate(pieces)
+
+    masks = [np.ones((len(d.X), 1), bool) if d.mask is None else d.mask for d in parts]
+    rows = joined([data.X for data in parts]), joined([mask.any(axis=1) for mask in masks])
+    return evolve(gp, solver=gp.solver.surveyed(gp.kernel, *rows))
+
+
+def admit(
+    gp: GP, X: Any, y: Any, y_var: Any, mask: Any, arguments: dict[str, Any] | None = None
+) -> tuple[GP, Data]:
+    """A call's model and data as programs take them: `frozen`, and through the door."""
+    data = checked(gp, X, y, y_var, mask, arguments)
+    return frozen(surveyed(gp, data), data.shape or data.X.shape[1:], data.X.dtype), data
 
 
 def admit_tasks(gp: GP, X: Any, y: Any, y_var: Any, mask: Any) -> tuple[GP, Data]:

@@ -226,5 +226,5 @@ def check_solver(
     for name in expected:
         share = evidence_tolerance or tolerance if name.startswith("The evidence") else tolerance
         _agree(f"{name}, beside Dense's", found[name], expected[name], share)
-    found, expected = both(_labels, X, y, Z)
+    found, expected = both(lambda gp, y: _labels(gp, X, y, Z), y)
     _agree("predict with Bernoulli, beside Dense's", found, expected, 100 * tolerance)

@@ -82,13 +82,15 @@ def _search(regression: Layout, observations: Observations) -> tuple[_Point, Arr
         sites = _at(regression, observations, point.f, jnp.minimum(last, 1))
         move = jax.tree.map(jnp.subtract, _fitted(sites), point)
         promise = jnp.sum(move.f * (move.weights + move.f / sites.noise), where=observed)
-        before = _objective(observations, point)
+        before = observations.log_densities(point.f)
 
         def at(length: Array) -> _Point:
             return jax.tree.map(lambda here, way: here + length * way, point, move)
 
         def is_too_long(length: Array) -> Array:
-            gain = jnp.sum(_objective(observations, at(length)) - before)
+            # In this form the prior's term holds for a solver whose K is not quite symmetric.
+            prior = length * jnp.sum(move.f * at(length / 2).weights)
+            gain = jnp.sum(observations.log_densities(at(length).f) - before) - prior
             return ~(gain >= 0.1 * length * promise - rounding) & (length > eps**2)
 
         length = lax.while_loop(is_too_long, lambda length: length / 2, jnp.ones_like(promise))

@@ -24,7 +24,7 @@ from jaxgp.kernels.base import terms
 from jaxgp.kernels.derivatives import require_smooth, too_rough
 from jaxgp.likelihoods.base import new_arguments
 from jaxgp.linalg import boundary, meshes
-from jaxgp.model import GP, admit, count
+from jaxgp.model import GP, admit, checked, count, surveyed
 from jaxgp.modules import Module, assemble, evolve, pytree_method
 from jaxgp.parameters import as_given
 from jaxgp.precision import Program, exemplar, for_caller, has_x64, is_bare, on_device, to_host
@@ -216,7 +216,7 @@ class Posterior(Conditioned):
                 for name, given in (("y_var", y_var), ("mask", mask))
             )
         arguments = new_arguments(self.prior.likelihood, arguments, required=True)
-        new = admit(self.prior, points, y, y_var, mask, arguments)[1]
+        new = checked(self.prior, points, y, y_var, mask, arguments)
         require_shape(new.shape, self.data)
         for name, ours, theirs in (("X", self.data.X, new.X), ("y", self.data.y, new.y)):
             if ours.shape[1] != theirs.shape[1]:
@@ -369,10 +369,11 @@ class Posterior(Conditioned):
             capacity = size if arrays.is_traced(self, new) else padded_size(size)
         elif len(new.X) > capacity:
             raise ValueError(f"{len(new.X)} more rows cannot fit in a capacity of {capacity}.")
-        data, solution, used = self._run(programs.update, self.size, new, capacity, given=None)
+        old = evolve(self, prior=surveyed(self.prior, self.data, new))
+        data, solution, used = old._run(programs.update, self.size, new, capacity, given=None)
         require_success(self.prior, solution.evidence)
         is_full = self.used is None and arrays.is_traced(self, new)
-        return evolve(self, data=data, solution=solution, used=None if is_full else used)
+        return evolve(old, data=data, solution=solution, used=None if is_full else used)
 
 
 class Paths(Module):

@@ -108,12 +108,16 @@ def _prior_mean(model: Conditioned, X: Array) -> Array:
     return mean + _poison(model) + (found.shift(_basis(model, X)) if found else 0)
 
 
-def _loadings(model: Conditioned, query: Query) -> Array:
-    """`Trend.loadings`. A term of the kernel has none of the trend itself."""
+def _with_trend(model: Conditioned, query: Query) -> tuple[Array, Array, Array]:
+    """`Trend.predict`. A term of the kernel has none of the trend itself."""
     found, basis = model.solution.trend, partial(_basis, model)
     assert found is not None
     h = basis(query.X) if query.column is None else along(basis, query.column)(query.X)
-    return found.loadings(_regression(model), model.solution.state, query, h * (query.term is None))
+    return found.predict(_regression(model), model.solution.state, query, h * (query.term is None))
+
+
+def _loadings(model: Conditioned, query: Query) -> Array:
+    return _with_trend(model, query)[2]
 
 
 def _noise(model: Conditioned, X: Array) -> Array:
@@ -126,9 +130,11 @@ def _prediction(model: Conditioned, mean: Array, spread: Array) -> Prediction:
 
 def _moments(model: Conditioned, query: Query, prior_mean: Array | float = 0.0) -> Moments:
     """The means and variances, both as `(m, p)`."""
-    mean, variance = _regression(model).predict(model.solution.state, query)
     if model.solution.trend:
-        variance += jnp.sum(_loadings(model, query) ** 2, axis=0)
+        mean, variance, loadings = _with_trend(model, query)
+        variance += jnp.sum(loadings**2, axis=0)
+    else:
+        mean, variance = _regression(model).predict(model.solution.state, query)
     return mean + prior_mean, jnp.broadcast_to(variance, mean.shape)
 
 

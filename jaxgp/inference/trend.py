@@ -151,14 +151,21 @@ class Trend(NamedTuple):
         """What independent standard normals multiply, in place of the coefficients."""
         return _times(self.root, functions)
 
-    def smoothed(self, state: State, function: Callable[[State], Array]) -> Array:
+    def smoothed(self, state: State, function: Callable[[State], Any]) -> Any:
         """A function of the state, for each basis function as the residual."""
         return jax.vmap(lambda fields: function(evolve(state, **fields)))(self.fields)
 
-    def loadings(self, regression: Layout, state: State, query: Query, h: Array | float) -> Array:
-        """How the answers to a query depend on those normals, where the basis answers it with h."""
-        plain = query._replace(full_cov=False)
-        return self.whitened(h - self.smoothed(state, lambda s: regression.predict(s, plain)[0]))
+    def predict(self, regression: Layout, state: State, query: Query, h: Array) -> tuple:
+        """The state's answer to a query, and how it depends on those normals, in one pass.
+
+        h is the basis's own answer.
+        """
+        own = {name: getattr(state, name) for name in self.fields}
+        fields = jax.tree.map(lambda a, more: jnp.concatenate([a[None], more]), own, self.fields)
+        means, spreads = self._replace(fields=fields).smoothed(
+            state, lambda state: regression.predict(state, query)
+        )
+        return means[0], spreads[0], self.whitened(h - means[1:])
 
     def drawn(self, key: Array, loadings: Array, num: int) -> Array:
         """The trend's share of `num` draws, as `(num, m, p)`."""

@@ -90,6 +90,15 @@ class Kernel(Parameterized):
             "Periodic, Constant, White, and their sums and products. Use those, or solvers.Dense()."
         )
 
+    @property
+    def is_stationary(self) -> bool:
+        """Whether it is known to depend on x - z alone."""
+        return False
+
+    def couplings(self, columns: tuple[int, ...]) -> list[tuple[int, ...]]:
+        """It is a product of factors, each on one of these groups of the columns that it sees."""
+        return [columns]
+
     def function_scales(
         self, centre: Array, deviation: Array, widths: Array
     ) -> tuple[Array, Array]:
@@ -199,6 +208,10 @@ class Stationary(Kernel):
         return jnp.full(len(X), scalar(self.variance, "variance"))
 
     @property
+    def is_stationary(self) -> bool:
+        return True
+
+    @property
     def deviation(self) -> Array:
         """The square root of the variance."""
         return jnp.sqrt(scalar(self.variance, "variance"))
@@ -213,6 +226,9 @@ class Constant(Stationary):
     """k(x, z) = variance. A number in a sum or a product of kernels becomes one of these."""
 
     variance: Array = hyperparameter("variance")
+
+    def couplings(self, columns: tuple[int, ...]) -> list[tuple[int, ...]]:
+        return []
 
     def random_features(self, key: Array, X: Array, count: int) -> Array:
         return self.wave(key, jnp.zeros((1, count), X.dtype)) + jnp.zeros_like(X[:, :1])
@@ -255,6 +271,13 @@ class Combination(Kernel):
     def traced(self, point: Point) -> Self:
         return evolve(self, parts=tuple(part.traced(point) for part in self.parts))
 
+    @property
+    def is_stationary(self) -> bool:
+        return all(part.is_stationary for part in self.parts)
+
+    def couplings(self, columns: tuple[int, ...]) -> list[tuple[int, ...]]:
+        return [group for part in self.parts for group in part.couplings(columns)]
+
     def _of_parts(self, divided: list[Scales]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for i, (part, scales) in enumerate(zip(self.parts, divided, strict=True)):
@@ -266,6 +289,9 @@ class Sum(Combination):
     """k₁ + k₂ + ..., with the terms in `parts`."""
 
     operation: ClassVar = operator.add
+
+    def couplings(self, columns: tuple[int, ...]) -> list[tuple[int, ...]]:
+        return [tuple(sorted(set().union(*super().couplings(columns))))]
 
     def features(self, X: Array) -> tuple[Array, Array]:
         values, variances = zip(*(part.features(X) for part in self.parts), strict=True)
@@ -379,6 +405,13 @@ class On(Mapped):
 
     def transform(self, X: Array) -> Array:
         return X[:, np.array(self.positions(X.shape[1]))]
+
+    @property
+    def is_stationary(self) -> bool:
+        return self.kernel.is_stationary
+
+    def couplings(self, columns: tuple[int, ...]) -> list[tuple[int, ...]]:
+        return self.kernel.couplings(tuple(columns[i] for i in self.positions(len(columns))))
 
     def traced(self, point: Point) -> Self:
         inner = Point((len(self.positions(math.prod(point.shape))),), point.dtype)

@@ -39,6 +39,9 @@ class Periodic(Stationary):
     variance: Array = hyperparameter("variance")
     period: Array = hyperparameter("period", per_column=True)
 
+    def couplings(self, columns: tuple[int, ...]) -> list[tuple[int, ...]]:
+        return [(column,) for column in columns]
+
     def _on_circles(self, *sets: Array) -> tuple:
         """This kernel as an RBF on columns wrapped round circles, and the wrapped points."""
         lengthscale = jnp.tile(per_column(self.lengthscale, sets[0], "lengthscale"), 2)

@@ -68,6 +68,9 @@ class RBF(Radial):
     def profile(self, squared: Array) -> Array:
         return jnp.exp(-0.5 * squared)
 
+    def couplings(self, columns: tuple[int, ...]) -> list[tuple[int, ...]]:
+        return [(column,) for column in columns]
+
     def mixture(self, uniform: Array) -> tuple[Array, Array]:
         return jnp.ones_like(uniform), jnp.ones_like(uniform)
 

@@ -25,6 +25,9 @@ class White(Stationary):
 
     variance: Array = hyperparameter("noise")
 
+    def couplings(self, columns: tuple[int, ...]) -> list[tuple[int, ...]]:
+        return []
+
     def pair(self, x: Array, z: Array) -> Array:
         return scalar(self.variance, "variance") * jnp.all(x == z)
 

@@ -22,6 +22,7 @@ class Cost(NamedTuple):
         rank: How many basis functions it is limited to, if it is.
         iterates: Whether each prediction is a solve of its own, which may fail.
         advice: What to do if it needs more memory than there is.
+        stand_in: A quicker solver for the same rows, with which a fit starts.
     """
 
     order: int = 1
@@ -29,6 +30,7 @@ class Cost(NamedTuple):
     rank: int | None = None
     iterates: bool = False
     advice: str = "Use fewer rows, or another solver."
+    stand_in: "Solver | None" = None
 
 
 class Resolution(NamedTuple):

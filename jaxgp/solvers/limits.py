@@ -1,4 +1,4 @@
-"""What solvers refuse: too much rounding, and a mesh that is none."""
+"""What solvers refuse: too much rounding, and settings that make no sense."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,6 +22,13 @@ def float32_limit(problem: Problem, below: float = 0.0) -> Array | None:
     # A solve that inverts its diagonal blocks errs more, and so is allowed less.
     most = per_platform(jnp.float32, lambda plan: MOST_ROUNDING / (2 if plan.is_coarse else 1))
     return jnp.where(problem.is_noise_free(below), np.float32(np.inf), most)
+
+
+def require_count(value: object, name: str, least: int = 1) -> int:
+    """Refuses anything but a whole number, from `least` up."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a whole number, at least {least}, but is {value!r}.")
+    return int(value)
 
 
 def require_mesh(mesh: Mesh | None) -> None:

@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxgp.kernels.base import Kernel, Mapped, terms
 from jaxgp.linalg.matrices import Index, Symmetric
-from jaxgp.modules import Module
+from jaxgp.modules import Module, evolve
 
 
 class Problem(Module):
@@ -96,6 +96,12 @@ class Covariance(Symmetric):
         # Rows may be outputs or derivatives, in units of their own.
         variances = self.kernel.diagonal(self.X)
         return jnp.where(variances > 0, variances, self.mean_variance())
+
+    def floored(self, share: float) -> tuple["Covariance", Array]:
+        """The matrix with a noise of at least this share of its scale, and the most that added."""
+        lacking = jnp.maximum(share * self.scale() - self.noise - self.kernel.white(self.X), 0)
+        lacking = lacking if self.mask is None else jnp.where(self.mask, lacking, 0)
+        return evolve(self, noise=self.noise + lacking), lacking.max()
 
     def observed(self) -> Array | None:
         return self.mask

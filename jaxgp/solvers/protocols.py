@@ -48,6 +48,24 @@ class Minibatches(Protocol):
 
 
 @runtime_checkable
+class Local(Protocol):
+    """A solver whose evidence is a sum over neighbourhoods, which depend on the kernel."""
+
+    def refreshed(self) -> Solver:
+        """The solver without what it has prepared, so that it follows the kernel again."""
+
+    def thinned(self, budget: Array) -> Solver:
+        """The solver whose `score` is estimated from this many terms, with the same program."""
+
+
+class Surveys(Protocol):
+    """A solver whose shapes depend on the values of X, which it reads before any program runs."""
+
+    def surveyed(self, kernel: Kernel, X: Any, observed: Any) -> Solver:
+        """The solver for these rows, which may be traced."""
+
+
+@runtime_checkable
 class _Fits(Protocol):
     def fitted(self, problem: Problem) -> tuple[Array, Array]: ...
 

@@ -162,7 +162,13 @@ TAGS = {
     "solvers.Inducing": Tag(
         solvers.Inducing, "points count", lambda count: solvers.Inducing(count)
     ),
+    "solvers.Vecchia": Tag(solvers.Vecchia, "neighbours lengthscale"),
     "solvers.Iterative": Tag(
-        solvers.Iterative, "tolerance variance_tolerance probes rank max_iterations seed"
+        solvers.Iterative, "tolerance variance_tolerance probes rank max_iterations seed neighbours"
+    ),
+    "solvers.Grid": Tag(
+        solvers.Grid,
+        "tolerance variance_tolerance probes rank max_iterations seed neighbours lattice",
+        read=lambda grid: {"lattice": grid.lattice and tuple(grid.lattice)},
     ),
 }

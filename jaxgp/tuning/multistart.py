@@ -9,11 +9,12 @@ import numpy as np
 from jax import Array
 
 from jaxgp.data import Data
+from jaxgp.inference.problems import prepared
 from jaxgp.linalg.rows import scattered
 from jaxgp.model import GP
 from jaxgp.modules import evolve
 from jaxgp.parameters import Slot, slots
-from jaxgp.precision import cast_floats, program
+from jaxgp.precision import Program, cast_floats, program
 from jaxgp.solvers import Dense
 from jaxgp.tuning.batches import BatchObjective
 from jaxgp.tuning.callbacks import Callbacks
@@ -102,9 +103,21 @@ def first_stage(
     require_solvable(gp, data.pooled())
     if stage.warm_rows:
         gp, data = evolve(gp, solver=Dense()), _sample(data, stage.warm_rows)
+    if stage.stands_in:
+        gp = evolve(gp, solver=gp.solver.cost.stand_in)
     space, points = _points(gp, data.pooled(), key, options)
     candidates = Candidates(data, points)
     return *_set_up(space, candidates, callbacks, key, stage), candidates
+
+
+@Program
+def refined_stage(last: Objective, states: OptimizerState) -> tuple:
+    """The same objective with the winner's neighbours, and states of which only the first runs."""
+    winner, space = leader(states).progress.best, last.space
+    gp = space.decode(winner)
+    solver = prepared(evolve(gp, solver=gp.solver.refreshed()), last.data).solver  # type: ignore[attr-defined]
+    objective = evolve(last, space=evolve(space, template=evolve(space.template, solver=solver)))
+    return objective, init(objective, jnp.broadcast_to(winner, states.point.shape))
 
 
 @program(static=(3,))

@@ -14,6 +14,8 @@ from jaxgp.data import Data
 from jaxgp.inference.evidence import evidence_from
 from jaxgp.inference.problems import build_problem, inference_of, observations_of
 from jaxgp.model import GP
+from jaxgp.modules import evolve
+from jaxgp.solvers.protocols import Local
 from jaxgp.transforms import withheld_log_prior
 from jaxgp.tuning.callbacks import Callbacks
 from jaxgp.tuning.floor import floored
@@ -34,6 +36,7 @@ class Objective(eqx.Module):
         key: What a stochastic objective's keys derive from, one for each step.
         stage: The stage.
         has_curvature: Whether the solver's curvature is used.
+        budget: That of the stage now running, which is not static.
     """
 
     space: Space
@@ -43,6 +46,7 @@ class Objective(eqx.Module):
     key: Array | None
     stage: Stage = eqx.field(static=True)
     has_curvature: bool = eqx.field(static=True)
+    budget: Array | None
 
     def __init__(
         self,
@@ -55,6 +59,7 @@ class Objective(eqx.Module):
     ):
         self.space, self.data, self.callbacks, self.key = space, data, callbacks, key
         self.entries, self.stage, gp = entries, stage, space.template
+        self.budget = None
         is_wanted = gp.is_gaussian and wants_curvature(gp, stage.options)
         self.has_curvature = is_wanted and build_problem(gp, data.pooled()).has_curvature
 
@@ -159,6 +164,8 @@ class Objective(eqx.Module):
 
         def score(data: Data) -> tuple[Array, Array, Array]:
             regression = build_problem(self.space.template, data)
+            if self.budget is not None and isinstance(regression.solver, Local):
+                regression = evolve(regression, solver=regression.solver.thinned(self.budget))
             return regression.score(lambda point: build_problem(self.model(point), data), point)
 
         value, gradient, curvature = self._summed(self._by_task(score))

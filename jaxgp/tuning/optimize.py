@@ -33,7 +33,7 @@ from jaxgp.tuning.fit import Fit
 from jaxgp.tuning.floor import floored, on_floor
 from jaxgp.tuning.implicit import optimum
 from jaxgp.tuning.minimize import OptimizerState, leader, minimize
-from jaxgp.tuning.multistart import first_stage, next_stage
+from jaxgp.tuning.multistart import first_stage, next_stage, refined_stage
 from jaxgp.tuning.objective import Objective
 from jaxgp.tuning.optimizers import CONVERGED, INTERRUPTED, NON_FINITE, STALLED
 from jaxgp.tuning.priors import weakly_held
@@ -65,7 +65,7 @@ def _outcome(objective: Objective, states: OptimizerState) -> _Outcome:
         leader(states),
     )
     point = progress.best
-    if not objective.stage.warm_rows:
+    if not objective.stage.is_warm_start:
         point = optimum(objective, point, progress.status == CONVERGED)
     gp, sides = space.decode(point), space.at_bounds(point)
     sides |= {name: jnp.where(fell, -1, sides[name]) for name, fell in space.collapsed(gp).items()}
@@ -92,21 +92,26 @@ def _run_schedule(
     everything = data
     if options.batch_size:
         data = _sampled(dtype, data, sampled_rows(gp, rows))
-    elif bar is not None and len(plan) > 1:  # Refuse a size before any stage on a sample.
+    elif bar is not None and (
+        plan[0].rows or plan[0].is_warm_start
+    ):  # Refuse a size before any stage on a sample.
         programs.condition.require_room(
             dtype, initialized.shapes(dtype, gp, data), data, None, rows
         )
-    for _, group in itertools.groupby(plan, lambda stage: stage.warm_rows):
+    for _, group in itertools.groupby(plan, lambda stage: stage.is_warm_start):
         stages = list(group)  # They have the same solver, so they share their starting points.
         settings = callbacks, key, stages[0], stages[-1].options
         objective, states, candidates = first_stage(dtype, gp, data, *settings)
         for index, stage in enumerate(stages):
-            if index:
+            if stage.refines:
+                objective, states = refined_stage(dtype, objective, states)
+            elif index:
                 objective, states = next_stage(dtype, objective, states, candidates, stage)
             if stage.options.batch_size:
                 objective = evolve(
                     objective, everything=everything, entries=np.asarray(everything.y.size, dtype)
                 )
+            objective = evolve(objective, budget=np.int32(stage.budget))
             if not interrupted:
                 states, interrupted = minimize(objective, states, bar)
         outcome = _outcome(dtype, objective, states)

@@ -10,7 +10,9 @@ from jaxgp.functions import Function
 from jaxgp.kernels.columns import columns_seen
 from jaxgp.kernels.outputs import count_outputs
 from jaxgp.model import GP
+from jaxgp.modules import evolve
 from jaxgp.parameters import slots
+from jaxgp.solvers.protocols import Local
 
 # In order of preference. Short lengthscales with little noise come first: from there the optimiser
 # drops structure as it proves useless, whereas from "smooth and noisy" it cannot find any.
@@ -31,6 +33,8 @@ FIRST_RESTART = FIRST_GUESS + len(GUESSES)
 _FEW_ROWS = 640
 # A sample of this many rows is trusted to tell which columns matter.
 _TRUSTED_ROWS = 2048
+# A local solver compares its starts on this many terms for each scale, and then takes more.
+_TERMS_FOR_EACH_SCALE, _MORE_TERMS, _ALL = 1024, 8192, 2**31 - 1
 # With minibatches, starts and inducing points come from at least this many rows.
 _SAMPLED_ROWS = 1024
 # A fit has default priors with fewer rows than this for each tuned value; or, if they are labels or
@@ -84,6 +88,9 @@ class Stage(NamedTuple):
             stands for the solver.
         has_favourite: Whether the first start runs to its end, and others only if they then lead.
         only_picks: Whether the winner is a start as it began, and not where it ended.
+        stands_in: Whether it is a warm start by the solver's own stand-in, on all the rows.
+        refines: Whether it only carries on the last stage's winner, with fresh neighbours.
+        budget: For a local solver, how many rows' terms stand for them all.
     """
 
     options: Options
@@ -93,6 +100,14 @@ class Stage(NamedTuple):
     warm_rows: int | None = None
     has_favourite: bool = False
     only_picks: bool = False
+    stands_in: bool = False
+    refines: bool = False
+    budget: int = _ALL
+
+    @property
+    def is_warm_start(self) -> bool:
+        """Whether another solver stands for the model's."""
+        return self.stands_in or self.warm_rows is not None
 
 
 def schedule(gp: GP, rows: int, columns: int, options: Options) -> list[Stage]:
@@ -101,11 +116,18 @@ def schedule(gp: GP, rows: int, columns: int, options: Options) -> list[Stage]:
         return _multistart(gp, rows, columns, options, False)
     if not gp.solver.cost.is_approximate:
         return _multistart(gp, rows, columns, options, gp.solver.cost.order >= 3)
+    is_local = isinstance(gp.solver, Local)
+    if is_local and gp.is_gaussian and wants_curvature(gp, options):
+        return _thinned(gp, rows, columns, options)
     size = _warm_rows(gp, rows, columns)
     can_move = any(not s.mark.fixed and not s.name.startswith("solver.") for s in slots(gp))
     # Minibatches soon find one kernel's scales in several columns, where there is little to pick.
     if options.batch_size and _count_scales(gp) == 1 and columns > 3:
         return [Stage(options, (GIVEN, *_restarts(options)))]
+    if (quick := gp.solver.cost.stand_in) and can_move and gp.is_gaussian and size < rows:
+        stages = _thinned(evolve(gp, solver=quick), rows, columns, Options(weak=options.weak))
+        warm = [stage._replace(stands_in=True) for stage in stages]
+        return [*warm, Stage(options, (GIVEN, *_restarts(options)))]
     exact = _multistart(gp, size, columns, Options(weak=options.weak), True) if can_move else []
     warm, first = (
         [stage._replace(warm_rows=size) for stage in exact],
@@ -115,7 +137,18 @@ def schedule(gp: GP, rows: int, columns: int, options: Options) -> list[Stage]:
         # With little noise the bound has a narrow ridge, along which batches would hardly move.
         on_sample = Stage(Options(weak=options.weak), (first,))
         return [*warm, on_sample, Stage(options, (WINNER, *_restarts(options)))]
-    return [*warm, Stage(options, (first, *_restarts(options)))]
+    last = Stage(options, (first, *_restarts(options)))
+    is_refined = is_local and options.is_default and columns > 1 and size < rows
+    return [*warm, last, *[last._replace(refines=True)] * is_refined]
+
+
+def _thinned(gp: GP, rows: int, columns: int, options: Options) -> list[Stage]:
+    """The stages of a local solver. They share one program, and take ever more of the terms."""
+    stage = _multistart(gp, rows, columns, options, False)[0]
+    few = _TERMS_FOR_EACH_SCALE * max(_count_scales(gp) * -(-columns // 4), 1)
+    more = [_MORE_TERMS * 8**k for k in range(3) if few < _MORE_TERMS * 8**k < rows / 4]
+    later = (stage._replace(refines=True, budget=budget) for budget in (*more, _ALL))
+    return [stage._replace(budget=few), *later]
 
 
 def padded_rows(gp: GP, rows: int, options: Options) -> int | None:

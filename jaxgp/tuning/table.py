@@ -114,7 +114,8 @@ def _entries(slot: Slot, columns: tuple[str, ...] | None) -> Iterator[tuple[str,
 
 def rows(gp: GP, columns: tuple[str, ...], at_bounds: dict, errors: dict) -> list[Row]:
     """Those of a tuned model, on columns of these names."""
-    shown = [s for s in slots(gp) if s.name != "noise_variance" or gp.likelihood.has_noise]
+    hidden = ("solver.lengthscale", *("noise_variance",) * (not gp.likelihood.has_noise))
+    shown = [slot for slot in slots(gp) if slot.name not in hidden]
     names, seen, found = _names(shown), columns_seen(gp, columns), []
     for slot in shown:
         error, side = (

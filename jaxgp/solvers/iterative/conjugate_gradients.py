@@ -24,7 +24,7 @@ class Solved(NamedTuple):
 
     Attributes:
         solution: Each x.
-        residual: The largest √(rᵀP⁻¹r / bᵀx), for r = b - A x. Where P ≤ A, that bounds the
+        residual: The largest √(rᵀP⁻¹r / bᵀx), for r = b - A x. Where P is near A, that is the
             relative error of x in the norm of A.
         iterations: How many products it took.
         converged: Whether it met the tolerance, or came as near as rounding lets any solver.
@@ -45,9 +45,19 @@ def _dot(A: Array, B: Array) -> Array:
 
 
 def conjugate_gradients(
-    multiply: Operator, precondition: Operator, B: Array, tolerance: float, steps: int
+    multiply: Operator,
+    precondition: Operator,
+    B: Array,
+    tolerance: float,
+    steps: int,
+    guess: Array | None = None,
+    *,
+    verify: bool = True,
 ) -> Solved:
     """Solves for each row of B, until the residual is under `tolerance`. It has no derivative.
+
+    From a `guess`, `log_form` means nothing. Without `verify`, a last product is saved, which only
+    a tolerance near rounding error needs.
 
     The Lanczos matrix T is never formed: e₁ᵀ(T + t)⁻¹e₁ has a scalar recurrence for each shift t.
     """
@@ -70,15 +80,17 @@ def conjugate_gradients(
         lanczos = shifts + beta * excess * kept, share * beta * kept**2
         return count + 1, X, R, Z + beta * D, new, (*lanczos, resolvent + share * kept / pivot)
 
-    Z, nothing = precondition(B), jnp.zeros((len(B), len(shifts)), B.dtype)
-    norm = _dot(B, Z)
-    start = jnp.int32(0), 0 * B, B, Z, norm, (nothing + shifts, nothing + 1, nothing)
-    count, X, *_, rz, lanczos = lax.while_loop(
+    X, R = (0 * B, B) if guess is None else (guess / size, B - multiply(guess / size))
+    Z, nothing = precondition(R), jnp.zeros((len(B), len(shifts)), B.dtype)
+    norm = _dot(R, Z)
+    start = jnp.int32(0), X, R, Z, norm, (nothing + shifts, nothing + 1, nothing)
+    count, X, R, _, rz, lanczos = lax.while_loop(
         lambda carry: (carry[0] < steps) & is_open(carry[1], carry[4]).any(), step, start
     )
     # The recurrence drifts from the true residual, in float32 by a lot.
-    R = B - multiply(X)
-    squared = jnp.where(norm == 0, 0, jnp.abs(_dot(R, precondition(R)) / _dot(B, X)))
+    R = B - multiply(X) if verify else R
+    found = _dot(R, precondition(R)) if verify else rz
+    squared = jnp.where(norm == 0, 0, jnp.abs(found / _dot(B, X)))
     log_mean = _SPACING * jnp.sum(shifts * (1 / (1 + shifts) - lanczos[2]), axis=1)
     residual = jnp.sqrt(squared.max())
     converged = ~is_open(X, rz).any() & (residual <= max(2 * tolerance, _ROUNDING[B.dtype.name]))

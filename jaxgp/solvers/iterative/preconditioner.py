@@ -1,70 +1,127 @@
-"""A Nyström preconditioner, P = ΦΦᵀ + D."""
+"""The preconditioner P = ΦΦᵀ + (U Uᵀ)⁻¹: Nyström's low rank, and Vecchia's factor of the rest.
+
+The first takes the long range and the second the short. With G = UᵀΦ, P⁻¹ = U (I + G Gᵀ)⁻¹ Uᵀ.
+"""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
+from jaxgp.kernels.distances import squared_distances
 from jaxgp.linalg.cholesky import log_determinant
-from jaxgp.linalg.primitives import inner, matmul
+from jaxgp.linalg.primitives import einsum, inner, lengths, matmul, whiten
 from jaxgp.linalg.rows import scattered
 from jaxgp.linalg.streaming import devices, map_rows
-from jaxgp.solvers.low_rank.gram import whitener
 from jaxgp.solvers.low_rank.inducing import InducingBasis
 from jaxgp.solvers.low_rank.regression import precision_factor
-from jaxgp.solvers.problem import Covariance
+from jaxgp.solvers.problem import Covariance, Problem
+from jaxgp.solvers.vecchia.blocks import map_blocks, with_diagonal
+from jaxgp.solvers.vecchia.factor import InverseFactor
+from jaxgp.solvers.vecchia.metric import search_lengthscales
+from jaxgp.solvers.vecchia.search import Pattern
 
 
-def nystrom(matrix: Covariance, rank: int) -> tuple[InducingBasis, Array, Array]:
-    """The basis, its U, and D^-½, of P = ΦΦᵀ + D: a Nyström approximation on scattered rows.
+def scattered_pattern(problem: Problem, count: int) -> Pattern:
+    """Rows as if at random, with their nearest earlier ones by comparing every pair.
 
-    The rows do not depend on the hyperparameters, so the evidence is smooth in those.
+    That costs about one product, and keeps the program on its device.
     """
-    observed = jnp.ones(len(matrix.X), bool) if matrix.mask is None else matrix.mask
-    rows, found = scattered(lax.stop_gradient(matrix.X), observed, rank)
-    basis = InducingBasis(matrix.kernel, matrix.X[rows], found).spread_out()
+    X, n = lax.stop_gradient(problem.X), len(problem.X)
+    rows, found = scattered(X, problem.observed, n)
+    order = jnp.where(found, rows, -1).astype(jnp.int32)
+    if not count:
+        return Pattern(order, jnp.zeros((n, 0), jnp.int32))
+    # Rounded, the ratios outlast small changes in the kernel, so the evidence is smooth.
+    widths = jnp.where(jnp.ptp(X, axis=0) > 0, jnp.ptp(X, axis=0), 1)
+    spans = widths / search_lengthscales(problem, count)
+    spans = jnp.exp2(jnp.round(2 * jnp.log2(spans / spans.max())) / 2)
+    points = ((X[order] - X.min(axis=0)) / widths * spans).astype(jnp.float32)
+
+    def nearest(places: Array) -> Array:
+        distances = squared_distances(points[places], points, jnp.float32(1))
+        is_earlier = (jnp.arange(n) < places[:, None]) & found[places, None]
+        nearness, others = lax.top_k(jnp.where(is_earlier, -distances, -jnp.inf), min(count, n))
+        return jnp.where(nearness > -jnp.inf, order[others], -1)
+
+    return Pattern(order, map_rows(nearest, jnp.arange(n), n))
+
+
+def _features(basis: InducingBasis, U: Array, X: Array) -> Array:
+    return whiten(U, basis(X).T)
+
+
+def nystrom(matrix: Covariance, rows: Array, mesh: Mesh | None = None) -> tuple[Array, Array]:
+    """Φ from these rows, of shape `(n, rank)`, and the least noise that P may have in each row."""
+    basis = InducingBasis(matrix.kernel, matrix.X[rows], rows >= 0).spread_out()
     # Inverting P subtracts, so its condition number is held to what the dtype can bear.
-    floor = jnp.finfo(matrix.X.dtype).eps ** 0.68 * observed.sum() * matrix.scale()
-    noise = jnp.maximum(matrix.noise + matrix.kernel.white(matrix.X), floor)
-    U, _ = basis.factor(1e-3 * floor[rows] * rank / len(observed))
-    return basis, U, jnp.where(observed, lax.rsqrt(jnp.where(observed, noise, 1)), 0)
+    count = len(matrix.X) if matrix.mask is None else matrix.mask.sum()
+    floor = jnp.finfo(matrix.X.dtype).eps ** 0.68 * count * matrix.scale()
+    U, _ = basis.factor(1e-3 * floor[rows] * len(rows) / len(matrix.X))
+    return map_rows(Partial(_features, basis, U), matrix.X, len(U), 1024, mesh), floor
 
 
-def _whitened(basis: InducingBasis, V: Array, rows: Array) -> Array:
-    """Rows of D^-½ Φ, from rows of X that end in their D^-½."""
-    return inner(basis(rows[:, :-1]).T * rows[:, -1:], V)
+def _remainder(matrix: Covariance, diagonal: Array, features: Array, rows: Array) -> Array:
+    entries = matrix.block(rows, rows) - einsum("ar,br->ab", features[rows], features[rows])
+    return with_diagonal(entries, diagonal[rows], rows)
 
 
-def nystrom_log_det(factor: Array, weight: Array) -> Array:
-    """log |P|."""
-    logs = jnp.log(jnp.where(weight > 0, weight, 1))
-    return log_determinant(factor) - 2 * jnp.sum(logs)
+def _whitened(factor: InverseFactor, features: Array, index: Array) -> Array:
+    values = factor.values[index] * (index >= 0)
+    return einsum("m,mr->r", values, features[factor.rows[index]])
 
 
 class Preconditioner(eqx.Module):
-    """P⁻¹ by Woodbury's identity, from D^-½, D^-½ Φ, and the inverse factor of I + ΦᵀD⁻¹Φ."""
+    """P, as U, G, and the Cholesky factor of I + GᵀG. With a mesh, G has spare rows of 0."""
 
-    weight: Array
+    factor: InverseFactor
     features: Array
-    root: Array
+    capacitance: Array
+
+    @staticmethod
+    def of(matrix: Covariance, pattern: Pattern, rank: int, mesh: Mesh | None) -> "Preconditioner":
+        """That of a matrix. The pattern's first rows give Φ."""
+        (features, floor), n = nystrom(matrix, pattern.order[:rank], mesh), len(matrix.X)
+        white = matrix.kernel.white(matrix.X)
+        diagonal = jnp.maximum(matrix.noise + white, floor)
+        if rank < n:
+            missed = matrix.kernel.diagonal(matrix.X) - white - lengths(features, 1)
+            diagonal += jnp.maximum(missed, 0)
+        factor = InverseFactor.of(
+            Partial(_remainder, matrix, diagonal, features), pattern, mesh, rank
+        )
+        index = jnp.pad(jnp.arange(n), (0, -n % devices(mesh)), constant_values=-1)
+        width = factor.rows.shape[1] * rank // 8 + 1
+        G = map_blocks(Partial(_whitened, factor, features), index, width, mesh)
+        return Preconditioner(factor, G, precision_factor(matmul(G.T, G)))
+
+    def log_det(self) -> Array:
+        """log |P|."""
+        return log_determinant(self.capacitance) + self.factor.log_det()
+
+    def _halfway(self, R: Array) -> tuple[Array, Array]:
+        W = self.factor.whiten(R.T)
+        padded = jnp.pad(W.T, ((0, 0), (0, len(self.features) - len(W))))
+        return W, whiten(self.capacitance, matmul(padded, self.features))
 
     def __call__(self, R: Array) -> Array:
-        R = R * self.weight
-        n, extra = R.shape[1], len(self.features) - R.shape[1]
-        projected = matmul(jnp.pad(R, ((0, 0), (0, extra))), self.features)
-        solved = matmul(inner(projected, self.root), self.root)
-        return (R - inner(solved, self.features)[:, :n]) * self.weight
+        """P⁻¹r for each row r of R."""
+        W, projected = self._halfway(R)
+        solved = whiten(self.capacitance, projected, transpose=True)
+        return self.factor.times(W - inner(self.features, solved)[: len(W)]).T
 
+    def mean_square(self, R: Array) -> Array:
+        """The mean of rᵀP⁻¹r."""
+        W, projected = self._halfway(R)
+        return (jnp.sum(W**2) - jnp.sum(projected**2)) / len(R)
 
-def preconditioner(
-    matrix: Covariance, rank: int, mesh: Mesh | None
-) -> tuple[Preconditioner, Array]:
-    """P⁻¹ and log |P|, as constants."""
-    matrix, n = lax.stop_gradient(matrix), len(matrix.X)
-    basis, U, weight = nystrom(matrix, rank)
-    rows = jnp.pad(jnp.c_[matrix.X, weight], ((0, -n % devices(mesh)), (0, 0)), "edge")
-    whiten = Partial(_whitened, basis, whitener(U))
-    features = map_rows(whiten, rows.at[n:, -1].set(0), len(U), 1024, mesh)
-    factor = precision_factor(matmul(features.T, features))
-    return Preconditioner(weight, features, whitener(factor)), nystrom_log_det(factor, weight)
+    def probes(self, key: Array, count: int) -> Array:
+        """Rows whose covariance is P, from random signs."""
+        sizes, dtype = (len(self.factor.rows), len(self.capacitance)), self.features.dtype
+        own, shared = (
+            jnp.copysign(1, jax.random.normal(key, (size, count), dtype))
+            for key, size in zip(jax.random.split(key), sizes, strict=True)
+        )
+        return self.factor.colour(own + matmul(self.features, shared)[: len(own)]).T

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -16,33 +16,20 @@ from jaxgp.linalg.primitives import inner, lengths, paired, whiten
 from jaxgp.linalg.products import product
 from jaxgp.modules import evolve
 from jaxgp.solvers.base import Cost, Resolution, Solver
-from jaxgp.solvers.expansion import KernelExpansion
-from jaxgp.solvers.iterative.conjugate_gradients import Solved, conjugate_gradients
-from jaxgp.solvers.iterative.preconditioner import (
-    Preconditioner,
-    nystrom,
-    nystrom_log_det,
-    preconditioner,
-)
-from jaxgp.solvers.limits import require_mesh
-from jaxgp.solvers.low_rank.gram import gram
+from jaxgp.solvers.iterative.conjugate_gradients import Operator, Solved, conjugate_gradients
+from jaxgp.solvers.iterative.preconditioner import Preconditioner, nystrom, scattered_pattern
+from jaxgp.solvers.iterative.state import IterativeState
+from jaxgp.solvers.limits import require_count, require_mesh
 from jaxgp.solvers.low_rank.regression import precision_factor
 from jaxgp.solvers.problem import Covariance, Problem
 from jaxgp.solvers.protocols import Family
 from jaxgp.solvers.state import Moments, State, sum_rounding, with_own_share
+from jaxgp.solvers.vecchia.search import Pattern
 
 
 def _least_noise(dtype: np.dtype) -> float:
     """The least that iterations can resolve, as a share of the prior variance."""
     return float(jnp.finfo(dtype).eps) ** 0.6
-
-
-def _floored(problem: Problem) -> tuple[Covariance, Array]:
-    """The matrix with at least that noise, and what that added."""
-    matrix = problem.covariance()
-    floor = _least_noise(matrix.X.dtype) * matrix.scale()
-    lacking = problem.masked(jnp.maximum(floor - matrix.noise - matrix.kernel.white(matrix.X), 0))
-    return evolve(matrix, noise=matrix.noise + lacking), lacking.max()
 
 
 def _is_sharp(problem: Problem) -> Array:
@@ -54,51 +41,32 @@ def _is_sharp(problem: Problem) -> Array:
 
 @eqx.filter_custom_jvp
 def _with_derivative(
-    matrix: Covariance, R: Array, solved: Array, dual: Array, value: Array, *, solver: "Iterative"
+    matrix: Covariance, R: Array, solved: Array, probes: tuple, value: Array, *, solver: "Iterative"
 ) -> Array:
-    """The evidence, given A⁻¹ of the residuals and then of the probes z, and P⁻¹z."""
+    """The evidence, given A⁻¹ of the residuals and probes z; and z, P⁻¹z and P's pattern."""
     return value
 
 
 @_with_derivative.def_jvp
 def _evidence_jvp(primals: tuple, tangents: tuple, *, solver: "Iterative") -> tuple[Array, Array]:
-    matrix, R, solved, dual, _ = primals
+    matrix, R, solved, (probes, dual, pattern), _ = primals
     outputs = R.shape[1]
 
     def first_order(matrix: Covariance, R: Array) -> Array:
         """½ αᵀAα - αᵀr, and tr(A⁻¹ dA) as the mean of (P⁻¹z)ᵀ dA (A⁻¹z)."""
         left = jnp.vstack([solved[:outputs], -outputs / len(dual) * dual])
-        moved = product(matrix, solved, solver.mesh)
+        moved = solver.multiplier(matrix)(solved)
         return 0.5 * jnp.sum(left * moved) - jnp.sum(solved[:outputs].T * R)
 
     def control(matrix: Covariance) -> Array:
         """Its gradient is that mean's error for P in place of A: 0 on average, and much alike."""
-        basis, U, weight = nystrom(matrix, solver.rank_for(len(R)))
-        scaled = dual.T / jnp.where(weight > 0, weight, 1)[:, None]
-        G, b = gram(basis, U, matrix.X, weight, scaled, mesh=solver.mesh)
-        estimate = (jnp.sum(b**2) + jnp.sum(scaled**2)) / len(dual)
-        return -0.5 * outputs * (nystrom_log_det(precision_factor(G), weight) - estimate)
+        P = Preconditioner.of(matrix, pattern, solver.rank_for(len(R)), solver.mesh)
+        return -0.5 * outputs * (P.log_det() + P.mean_square(probes))
 
     change = eqx.filter_jvp(first_order, (matrix, R), tangents[:2])[1]
     if jax.tree.leaves(tangents[0]):
         change += eqx.filter_jvp(control, (lax.stop_gradient(matrix),), tangents[:1])[1]
     return _with_derivative(*primals, solver=solver), change
-
-
-class IterativeState(KernelExpansion):
-    """The weights, and what later solves need."""
-
-    solver: "Iterative"
-    preconditioner: Preconditioner
-
-    def solve(self, problem: Problem, B: Array, tolerance: float | None = None) -> Array:
-        return self.solver.solve(_floored(problem)[0], self.preconditioner, B, tolerance)[0]
-
-    def remaining(self, problem: Problem, cross: Array, prior: Array) -> Array:
-        # 2 bᵀx - xᵀAx errs by the square of x's error, and never overstates what is explained.
-        solved = self.solve(problem, cross, self.solver.variance_tolerance**0.5)
-        excess = product(_floored(problem)[0], solved, self.solver.mesh) - 2 * cross
-        return prior + paired(solved, excess, prior.ndim)
 
 
 class Iterative(Solver):
@@ -109,14 +77,17 @@ class Iterative(Solver):
     that does not converge raises in a bare call, and gives NaN under tracing.
 
     Attributes:
-        tolerance: A bound on the relative error of the weights, in the norm of K + σ²I.
-        variance_tolerance: A bound on the error of a variance, as a share of the prior variance.
+        tolerance: The relative error of the weights, in the norm of K + σ²I.
+        variance_tolerance: The error of a variance, as a share of the prior variance.
         probes: How many random vectors estimate the log-determinant.
-        rank: That of the preconditioner. By default it grows with n, up to 1,536.
+        rank: That of the preconditioner. By default it grows with n, from 512 to 1,024.
         max_iterations: When to give up.
         seed: Of the probes.
         mesh: Devices to divide the rows among.
+        neighbours: How many the preconditioner gives each row, for what its low rank misses.
     """
+
+    state: ClassVar[type[IterativeState]] = IterativeState
 
     tolerance: float = eqx.field(static=True, default=1e-5)
     variance_tolerance: float = eqx.field(static=True, default=1e-6)
@@ -125,19 +96,43 @@ class Iterative(Solver):
     max_iterations: int = eqx.field(static=True, default=1000)
     seed: int = eqx.field(static=True, default=0)
     mesh: Mesh | None = eqx.field(static=True, default=None)
+    neighbours: int = eqx.field(static=True, default=30, kw_only=True)
 
     def __check_init__(self) -> None:
         require_mesh(self.mesh)
         for name in ("tolerance", "variance_tolerance"):
-            if not 0 < (value := getattr(self, name)) < 1:
+            if (value := getattr(self, name)) is not None and not 0 < value < 1:
                 raise ValueError(f"{name} must lie between 0 and 1, but is {value!r}.")
-        for name in ("probes", "max_iterations", *(() if self.rank is None else ("rank",))):
-            if not isinstance(value := getattr(self, name), int | np.integer) or value < 1:
-                raise ValueError(f"{name} must be a positive whole number, but is {value!r}.")
+        for name in ("probes", "max_iterations", "rank"):
+            if (value := getattr(self, name)) is not None:
+                require_count(value, name)
+        require_count(self.neighbours, "neighbours", 0)
 
     def rank_for(self, rows: int) -> int:
-        """The preconditioner's rank. A hard problem repays far more than an easy one loses."""
-        return min(rows, self.rank or int(np.clip(rows // 640 * 128, 512, 1536)))
+        """The preconditioner's rank."""
+        return min(rows, self.rank or int(np.clip(rows // 3200 * 128, 512, 1024)))
+
+    def probes_for(self, rows: int) -> int:
+        """How many probes there are."""
+        return self.probes
+
+    @property
+    def variance_error(self) -> float:
+        """What a solve for a variance aims at."""
+        return self.variance_tolerance
+
+    def matrix(self, problem: Problem, *, unwrap: bool = True) -> tuple[Covariance, Array]:
+        """The covariance with the least noise that iterations need, and what that added."""
+        return problem.covariance(unwrap=unwrap).floored(_least_noise(problem.X.dtype))
+
+    def multiplier(self, matrix: Covariance) -> Operator:
+        """From rows b to rows A b."""
+        return partial(product, matrix, mesh=self.mesh)
+
+    def pattern(self, problem: Problem) -> Pattern:
+        """The preconditioner's. At full rank, nothing is left for neighbours to explain."""
+        n = len(problem.X)
+        return scattered_pattern(problem, self.neighbours * (self.rank_for(n) < n))
 
     @property
     def cost(self) -> Cost:
@@ -161,63 +156,61 @@ class Iterative(Solver):
             return jnp.where(found.converged, found.solution, jnp.nan), record
 
         return lax.custom_linear_solve(
-            lambda B: product(matrix, B, self.mesh), B, run, symmetric=True, has_aux=True
+            self.multiplier(matrix), B, run, symmetric=True, has_aux=True
         )
 
-    def _precondition(self, matrix: Covariance) -> tuple[Preconditioner, Array]:
-        return preconditioner(matrix, self.rank_for(len(matrix.X)), self.mesh)
+    def _precondition(self, matrix: Covariance, pattern: Pattern) -> Preconditioner:
+        rank = self.rank_for(len(matrix.X))
+        return Preconditioner.of(lax.stop_gradient(matrix), pattern, rank, self.mesh)
 
     def _conditioned(self, problem: Problem, tolerance: float) -> IterativeState:
-        (matrix, jitter), R = _floored(problem), problem.residual
-        precondition, log_det = self._precondition(matrix)
-        weight, features = precondition.weight, precondition.features
-        keys, outputs = jax.random.split(jax.random.key(self.seed)), R.shape[1]
-        own, shared = (
-            jnp.copysign(1, jax.random.normal(key, (size, self.probes), R.dtype)).T
-            for key, size in zip(keys, (len(R), features.shape[1]), strict=True)
-        )
-        probes = (own + inner(shared, features)[:, : len(R)]) * jnp.where(weight > 0, 1 / weight, 0)
+        (matrix, jitter), R, pattern = self.matrix(problem), problem.residual, self.pattern(problem)
+        precondition, outputs = self._precondition(matrix, pattern), R.shape[1]
+        probes = precondition.probes(jax.random.key(self.seed), self.probes_for(len(R)))
         solved, record = self.solve(matrix, precondition, jnp.vstack([R.T, probes]), tolerance)
         weights, record = solved[:outputs].T, lax.stop_gradient(record)
-        log_det += jnp.mean(record.log_form[outputs:])
+        log_det = precondition.log_det() + jnp.mean(record.log_form[outputs:])
         # Noise-free data gets jitter, but a noise that was given is never quietly replaced.
         holds = (record.converged > 0) & (
             (jitter == 0) & _is_sharp(problem) | problem.is_noise_free()
         )
         quadratic = jnp.where(holds, record.quadratic[:outputs].sum(), jnp.nan)
         value = normalise(quadratic, log_det, R, problem.mask)
-        value = _with_derivative(
-            matrix, R, solved, precondition(probes), lax.stop_gradient(value), solver=self
-        )
+        drawn = probes, precondition(probes), pattern
+        value = _with_derivative(matrix, R, solved, drawn, lax.stop_gradient(value), solver=self)
         report = {
             "converged": record.converged > 0,
             "iterations": record.iterations.astype(jnp.int32),
             "residual": record.residual,
         }
-        return IterativeState(value, weights, self, precondition, jitter=jitter, diagnostics=report)
+        return self.state(value, weights, self, precondition, jitter=jitter, diagnostics=report)
 
     def condition(self, problem: Problem) -> State:
         return self._conditioned(problem, self.tolerance)
 
     def fitted(self, problem: Problem) -> tuple[Array, Array]:
-        matrix, _ = _floored(problem)
-        weights, _ = self.solve(matrix, self._precondition(matrix)[0], problem.residual.T, None)
-        return product(evolve(matrix, noise=0 * matrix.noise), weights, self.mesh).T, weights.T
+        return self._fitted(problem, self.pattern(problem))
+
+    def _fitted(self, problem: Problem, pattern: Pattern) -> tuple[Array, Array]:
+        matrix, _ = self.matrix(problem)
+        weights, _ = self.solve(
+            matrix, self._precondition(matrix, pattern), problem.residual.T, None
+        )
+        return self.multiplier(evolve(matrix, noise=0 * matrix.noise))(weights).T, weights.T
 
     def marginals(self, problem: Problem) -> Callable[[Problem], Moments]:
         """Each variance would take a solve, so they are those of the preconditioner's low rank.
 
         What that misses of a row's prior variance counts as the row's own, as in FITC.
         """
-        matrix = problem.covariance()
-        basis, U, _ = nystrom(matrix, self.rank_for(len(matrix.X)))
-        features = whiten(U, basis(matrix.X).T)
+        matrix, pattern = problem.covariance(), self.pattern(problem)
+        features, _ = nystrom(matrix, pattern.order[: self.rank_for(len(matrix.X))])
         own = jnp.maximum(matrix.kernel.diagonal(matrix.X) - lengths(features, 1), 0)
 
         def at_rows(problem: Problem) -> Moments:
             scaled = features.T * problem.masked(lax.rsqrt(problem.noise + own))
             shared = lengths(whiten(precision_factor(inner(scaled, scaled)), features), 1)
-            mean = self.fitted(problem)[0]
+            mean = self._fitted(problem, pattern)[0]
             return mean, with_own_share(problem, mean, shared + own, own)[1]
 
         return at_rows
@@ -234,11 +227,11 @@ class Iterative(Solver):
 
         def moved(point: Array) -> Array:
             problem = family(point)
-            applied = product(_floored(problem)[0], state.weights.T, self.mesh)
+            applied = self.multiplier(self.matrix(problem)[0])(state.weights.T)
             return applied - 2**0.5 * problem.residual.T
 
         J = jnp.moveaxis(jax.jacfwd(moved)(point), -1, 0)
-        multiply = partial(product, _floored(family(point))[0], mesh=self.mesh)
+        multiply = self.multiplier(self.matrix(family(point))[0])
         rough = conjugate_gradients(
             multiply, state.preconditioner, J.reshape(-1, J.shape[-1]), 0.1, self.max_iterations
         ).solution
@@ -247,8 +240,8 @@ class Iterative(Solver):
 
     def failure(self) -> str:
         return (
-            f"Iterative did not converge in {self.max_iterations} iterations, or rounding kept it "
-            "from the answer, as a noise under 4e-10 of the prior variance does, or 7e-5 in "
-            "float32. Raise `rank`, `max_iterations` or the noise, or use another solver. Also "
-            "check that the kernel is a valid covariance function."
+            f"{type(self).__name__} did not converge in {self.max_iterations} iterations, or "
+            "rounding kept it from the answer, as a noise under 4e-10 of the prior variance does, "
+            "or 7e-5 in float32. Raise `rank`, `max_iterations` or the noise, or use another "
+            "solver. Also check that the kernel is a valid covariance function."
         )

@@ -1,0 +1,1 @@
+"""`Grid`: the lattice that rows lie on, and the products that it makes quick."""

@@ -1,0 +1,1 @@
+"""`Vecchia`: its search for neighbours, its sparse factor, and its predictions."""
