@@ -89,15 +89,13 @@ def pol(folder: Path) -> str:
 
 
 def kin40k(folder: Path) -> str:
-    """Tuned on 4,096 rows alone, since a step on all of them takes minutes on a CPU."""
     X, y, X_test, y_test = uci(folder, "kin40k", rows=25_600)
-    tuned = optimize_hyperparams(GP(k.Matern52()), X[:4096], y[:4096]).gp
-    solver = solvers.Iterative(tolerance=1e-2, probes=1)
-    posterior = jaxgp.posterior(
-        GP(tuned.kernel, tuned.noise_variance, tuned.mean, solver=solver), X, y
+    fit = optimize_hyperparams(GP(k.Matern52(), solver=solvers.Iterative()), X, y)
+    error = rmse(fit.posterior.mean(X_test), y_test) / y.std()
+    iterations = fit.posterior.diagnostics["iterations"]
+    return (
+        f"{fit.status} in {fit.steps} steps, {iterations} iterations, standardised RMSE {error:.4f}"
     )
-    error = rmse(posterior.mean(X_test), y_test) / y.std()
-    return f"{posterior.diagnostics['iterations']} iterations, standardised RMSE {error:.4f}"
 
 
 if __name__ == "__main__":

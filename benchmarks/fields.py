@@ -168,6 +168,31 @@ def neighbours(options: argparse.Namespace) -> None:
             )
 
 
+def likelihoods(_: argparse.Namespace) -> None:
+    """Default fits to 2,000 labels or counts of a rough field, and their held-out log scores."""
+    import jaxgp
+    from jaxgp.likelihoods import Bernoulli, Poisson
+
+    rng = np.random.default_rng(0)
+    X = rng.random((6000, 2))
+    f = rough_field(X, 0.1, 0)
+    print_row(["likelihood", "solver", "status", "seconds", "ELBO", "log score"], header=True)
+    for likelihood, y in (
+        (Bernoulli(), rng.logistic(size=6000) < 2 * f),
+        (Poisson(), rng.poisson(np.exp(f + 1))),
+    ):
+        for solver in (jaxgp.solvers.Dense(), jaxgp.solvers.Vecchia()):
+            gp = jaxgp.GP(jaxgp.kernels.Matern12(), solver=solver, likelihood=likelihood)
+            fit, seconds = _timed(
+                lambda gp=gp, y=y: jaxgp.optimize_hyperparams(gp, X[:2000], y[:2000])
+            )
+            score = fit.posterior.log_predictive_density(X[2000:], y[2000:]).mean()
+            names = (type(part).__name__ for part in (likelihood, solver))
+            print_row(
+                [*names, fit.status, seconds, float(fit.log_marginal_likelihood), f"{score:.4f}"]
+            )
+
+
 def variances(_: argparse.Namespace) -> None:
     """1,000 variances by `Iterative` from 20,000 rows, beside `Dense`'s."""
     import jaxgp
@@ -222,7 +247,7 @@ if __name__ == "__main__":
     serve(worker)
     jobs = {
         job.__name__: job
-        for job in (satellite, chosen, growth, neighbours, variances, simulated, image)
+        for job in (satellite, chosen, growth, neighbours, likelihoods, variances, simulated, image)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)

@@ -73,8 +73,9 @@ def _distances_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
             lambda: eqx.filter_jvp(_direct, primals, tangents)[1],
         )
 
+    is_tiny = X.shape[1] <= 4 and len(X) * len(Z) <= 40**2  # Setting a product up would cost more.
     return _distances(X, Z, rate), per_platform(
-        change, lambda plan: X.shape[1] <= plan.fused_columns
+        change, lambda plan: is_tiny or X.shape[1] <= plan.fused_columns
     )
 
 

@@ -25,6 +25,7 @@ class Plan(NamedTuple):
         eliminate: Whether those blocks are all that the platform's Cholesky routine is given.
         unroll: The most tiles a side that are swept by straight-line code instead of loops.
         batch: The largest matrix for which a batched routine beats a loop.
+        lanes: The largest matrix of which a batch is factorised entry by entry, side by side.
         solve: The largest triangular system that is solved in one call.
         entries: How many kernel values are computed at a time when rows are streamed.
         filtered: How many matrix entries are filtered side by side, over all chunks of a series.
@@ -46,6 +47,7 @@ class Plan(NamedTuple):
     eliminate: bool
     unroll: int
     batch: int
+    lanes: int
     solve: int
     entries: int
     filtered: int
@@ -66,6 +68,7 @@ _GPU = Plan(
     eliminate=False,
     unroll=8,  # cuBLAS then updates each tile in place, where a loop copies it in and out.
     batch=512,
+    lanes=0,
     solve=2**31,
     entries=2**26,
     filtered=2**26,
@@ -96,6 +99,7 @@ PLANS = {
         eliminate=True,  # On larger blocks OpenBLAS wakes threads that spin and halve XLA's speed.
         unroll=0,
         batch=0,  # Batched LAPACK calls can deadlock in JAX 0.10.
+        lanes=40,
         solve=2**31,
         entries=2**17,
         filtered=12_000,

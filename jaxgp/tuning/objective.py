@@ -15,6 +15,7 @@ from jaxgp.inference.evidence import evidence_from
 from jaxgp.inference.problems import build_problem, inference_of, observations_of
 from jaxgp.model import GP
 from jaxgp.modules import evolve
+from jaxgp.solvers import Solver
 from jaxgp.solvers.protocols import Local
 from jaxgp.transforms import withheld_log_prior
 from jaxgp.tuning.callbacks import Callbacks
@@ -67,6 +68,12 @@ class Objective(eqx.Module):
         """The model that is evaluated at a point."""
         return floored(self.space.decode(point), self.data, fixed_too=True)
 
+    def _solver(self) -> Solver:
+        solver = self.space.template.solver
+        if self.budget is not None and isinstance(solver, Local):
+            return solver.thinned(self.budget)
+        return solver
+
     def _by_task(self, function: Callable, *more: Any) -> Any:
         """`function(data, *more)`, mapped over any tasks."""
         return (jax.vmap(function) if self.stage.options.has_tasks else function)(self.data, *more)
@@ -83,7 +90,7 @@ class Objective(eqx.Module):
         """The transformation that each start follows."""
         space, options = self.space, self.stage.options
         gp, rows = space.template, self.rows()
-        gain = gp.solver.resolution(rows).gain
+        gain = self._solver().resolution(rows).gain
         if not gp.is_gaussian:
             # A sample's optimum is only a start, so it stops as a fit to more rows would.
             judged = 8 * rows if self.stage.rows else rows
@@ -163,9 +170,7 @@ class Objective(eqx.Module):
             return value, gradient, None, sites
 
         def score(data: Data) -> tuple[Array, Array, Array]:
-            regression = build_problem(self.space.template, data)
-            if self.budget is not None and isinstance(regression.solver, Local):
-                regression = evolve(regression, solver=regression.solver.thinned(self.budget))
+            regression = build_problem(evolve(self.space.template, solver=self._solver()), data)
             return regression.score(lambda point: build_problem(self.model(point), data), point)
 
         value, gradient, curvature = self._summed(self._by_task(score))

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgp.linalg.primitives import paired
+from jaxgp.linalg.small import solve
 from jaxgp.solvers.expansion import KernelExpansion
 from jaxgp.solvers.iterative.conjugate_gradients import conjugate_gradients
 from jaxgp.solvers.iterative.preconditioner import Preconditioner
 from jaxgp.solvers.problem import Covariance, Problem
-from jaxgp.solvers.vecchia.blocks import map_blocks, solve
+from jaxgp.solvers.vecchia.blocks import map_blocks
 from jaxgp.solvers.vecchia.factor import covariance_block
 
 # A solve for a variance starts from this many rows. It goes on to this share of its tolerance,

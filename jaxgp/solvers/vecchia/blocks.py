@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
-from jaxgp.linalg.primitives import batch_safely, native_cholesky, native_solve
 from jaxgp.linalg.streaming import map_rows
 
 
@@ -17,19 +16,6 @@ def with_diagonal(entries: Array, diagonal: Array, rows: Array) -> Array:
     """The block of some rows, with those of the identity where a row is -1."""
     off = jnp.where((rows[:, None] >= 0) & (rows >= 0), entries, 0)
     return jnp.where(jnp.eye(len(rows), dtype=bool), jnp.where(rows >= 0, diagonal, 1), off)
-
-
-@batch_safely
-def _cho_solve(L: Array, B: Array) -> Array:
-    return native_solve(L.T, native_solve(L.T, B), transpose=True)
-
-
-def solve(A: Array, B: Array) -> Array:
-    """A⁻¹b for each row b of B. Derivatives of every order reuse the one factorisation."""
-    L = native_cholesky(lax.stop_gradient(A).T)
-    return lax.custom_linear_solve(
-        lambda B: jnp.sum(B[:, None] * A, axis=2), B, lambda _, B: _cho_solve(L, B), symmetric=True
-    )
 
 
 def _of_chunk(function: Callable, items: Array) -> Any:

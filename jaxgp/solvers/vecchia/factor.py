@@ -13,10 +13,11 @@ from jax.tree_util import Partial
 
 from jaxgp.linalg.platforms import per_platform
 from jaxgp.linalg.primitives import einsum, whiten
+from jaxgp.linalg.small import solve
 from jaxgp.linalg.streaming import accumulate, by_chunk_size, chunks
 from jaxgp.modules import Module
 from jaxgp.solvers.problem import Covariance
-from jaxgp.solvers.vecchia.blocks import map_blocks, solve, with_diagonal
+from jaxgp.solvers.vecchia.blocks import map_blocks, with_diagonal
 from jaxgp.solvers.vecchia.search import Pattern
 
 

@@ -13,9 +13,10 @@ from jax.sharding import Mesh
 
 from jaxgp.linalg.gaussian import LOG_2PI
 from jaxgp.linalg.primitives import einsum
+from jaxgp.linalg.small import solve
 from jaxgp.linalg.streaming import accumulate, by_chunk_size, chunks, devices
 from jaxgp.solvers.problem import Covariance
-from jaxgp.solvers.vecchia.blocks import solve, with_diagonal
+from jaxgp.solvers.vecchia.blocks import with_diagonal
 
 Describe = Callable[[Array], tuple[Covariance, Array]]
 

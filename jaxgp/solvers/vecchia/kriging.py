@@ -9,9 +9,10 @@ from jax import Array, lax
 
 from jaxgp.kernels.derivatives import along, derivative_variance
 from jaxgp.linalg.primitives import einsum
+from jaxgp.linalg.small import solve
 from jaxgp.solvers.problem import Covariance, Problem
 from jaxgp.solvers.state import Moments, Query, at_least, least_variance
-from jaxgp.solvers.vecchia.blocks import map_blocks, solve
+from jaxgp.solvers.vecchia.blocks import map_blocks
 from jaxgp.solvers.vecchia.factor import covariance_block
 
 

@@ -123,7 +123,11 @@ class Vecchia(Solver):
 
     def resolution(self, rows: Array) -> Resolution:
         noise = jnp.asarray(10 * self._least_noise(rows.dtype), rows.dtype)
-        return Resolution(noise, super().resolution(rows).gain)
+        # Another order of the rows would move the evidence by far more than this gain.
+        gain = jnp.clip(5e-6 * rows, max=jnp.maximum(0.5, super().resolution(rows).gain))
+        return Resolution(
+            noise, gain * (1 if self.budget is None else jnp.maximum(rows / self.budget, 1))
+        )
 
     def matrix(self, problem: Problem, *, unwrap: bool = True) -> tuple[Covariance, Array]:
         """The covariance with the least noise that it needs, and what that added."""
