@@ -109,6 +109,7 @@ def bare_fit(gp: jaxgp.GP, X: Any, y: Any) -> Any:
 PERIODIC = model(solver=solvers.StateSpace, kernel=lambda: kernels.Matern32() + kernels.Periodic())
 INDUCING = model(solver=lambda: solvers.Inducing(np.ones((512, 8))))
 FEATURES = model(solver=solvers.WeightSpace, kernel=lambda: kernels.RandomFeatures(matern(8), 256))
+GRID = model(solver=lambda: solvers.Grid(lattice=((0, 1), (1024, 1024), True)))
 JOBS = {
     "Dense": Job(GRADIENT, 1000, 8, (80, 2, 0.11, 0.055)),
     "Dense, large": Job(GRADIENT, 16_384, 8, (2400, 20, 28, 4.8)),
@@ -119,6 +120,8 @@ JOBS = {
     "WeightSpace": Job(GRADIENT, 10**6, 8, (540, 5, 49, 14), FEATURES),
     "Iterative": Job(GRADIENT, 10**5, 8, (6300, 10, 330, 4.4), model(solver=solvers.Iterative)),
     "Iterative, one product": Job(one_product, 10**5, 8, (960, 0, 50, 0.61)),
+    "Vecchia": Job(GRADIENT, 10**6, 2, (10**6, 10**6, 1e6, 1e6), model(solver=solvers.Vecchia)),
+    "Grid": Job(GRADIENT, 10**6, 2, (10**6, 10**6, 1e6, 1e6), GRID),
     "Laplace": Job(GRADIENT, 2000, 8, (230, 10, 1.1, 0.32), labels(jaxgp.Laplace)),
     "Variational": Job(GRADIENT, 2000, 8, (205, 8, 0.77, 0.25), labels(jaxgp.Variational)),
     "Minibatch": Job(batch_step, 1024, 8, (215, 10, 0.22, 0.054), INDUCING),

@@ -41,12 +41,23 @@ def condition(gp, X, y):
     return posterior.log_marginal_likelihood, posterior
 
 
+def vecchia_agrees(X, y, mesh):
+    if jax.process_count() > 1:  # A callback to the host needs a single process.
+        return
+    gps = [jaxgp.GP(kernels.Matern32(), solver=solvers.Vecchia(8, mesh=m)) for m in (None, mesh)]
+    fits = [jaxgp.optimize_hyperparams(gp, X, y) for gp in gps]
+    assert_close(*(fit.posterior.predict(X[:9]) for fit in fits), 1e-6)
+    gradient = jax.jit(jax.grad(jaxgp.log_marginal_likelihood))
+    assert_close(*(gradient(gp, X, y) for gp in gps), 1e-10)
+    assert "all-reduce" in gradient.lower(gps[1], X, y).compile().as_text()
+
+
 def compare():
     X, y = problem(1009)  # A prime
     mesh = jax.make_mesh((jax.device_count(),), ("data",))
     for solver in (
         lambda mesh: solvers.Inducing(X[:40], mesh=mesh),
-        lambda mesh: solvers.Iterative(rank=40, tolerance=1e-10, mesh=mesh),
+        lambda mesh: solvers.Iterative(rank=40, neighbours=5, tolerance=1e-10, mesh=mesh),
     ):
         found = []
         for gp in (
@@ -64,6 +75,7 @@ def compare():
             for x, z in tiles:
                 if X[-1, 0] not in (x, z):  # Padding repeats the last row.
                     print("tile", type(gp.solver).__name__, x, z, "on", device)
+    vecchia_agrees(X, y, mesh)
     share = posterior.solution.state.preconditioner.features.addressable_shards[0].data
     assert len(share) < 1.1 * len(X) / jax.device_count()
 

@@ -65,6 +65,12 @@ def long_series(fit, error, day, **_):
     assert error < 0.05
 
 
+def rough_map(fit, coverage, **_):
+    assert fit.converged and coverage > 0.85
+    assert fit.gp.noise_variance == pytest.approx(4, rel=0.15)
+    assert Path("rough_map.png").stat().st_size > 10_000
+
+
 def large_data(fit, error, **_):
     assert fit.converged
     assert fit.log_marginal_likelihood > -72_866.4 - 5  # What float64 reaches, less rounding.

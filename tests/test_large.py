@@ -160,7 +160,7 @@ def test_lanczos_quadrature_is_the_matrix_logarithm(rng):
 
 def test_iterative_meets_its_tolerances_with_a_weak_preconditioner(dtype):
     (X, y), Z = problem(700), problem(40, seed=1)[0]
-    ours = jaxgp.posterior(evolve(model(), solver=solvers.Iterative(rank=16)), X, y)
+    ours = jaxgp.posterior(evolve(model(), solver=solvers.Iterative(rank=16, neighbours=2)), X, y)
     mean, variance = ours.predict(Z)
     wide = evolve(model(), dtype=np.dtype(np.float64))
     expected = jax.device_get(jaxgp.posterior(wide, X, y).predict(Z))
@@ -188,7 +188,10 @@ def test_iterative_estimates_are_unbiased_to_second_order():
 
 
 def test_iterative_never_answers_without_converging():
-    (X, y), gp = problem(150), evolve(model(), solver=solvers.Iterative(rank=2, max_iterations=3))
+    (X, y), gp = (
+        problem(150),
+        evolve(model(), solver=solvers.Iterative(rank=2, max_iterations=3, neighbours=1)),
+    )
     with pytest.raises(ValueError, match="did not converge in 3 iterations"):
         jaxgp.posterior(gp, X, y)
     traced = jax.jit(jaxgp.posterior)(gp, X, y)

@@ -53,8 +53,23 @@ def test_contract(name):
     testing.check_solver(solver, kernel, T, tolerance=1e-7 if name == "Inducing" else 1e-8)
 
 
+def test_vecchia_keeps_the_contract_with_every_earlier_row():
+    testing.check_solver(solvers.Vecchia(23), k.Matern32(2.0) + k.White(0.01) + 0.5)
+
+
+@pytest.mark.parametrize("axes", ["even", "uneven"])
+def test_grid_keeps_the_contract(axes):
+    X = np.random.default_rng(0).permutation(np.argwhere(np.ones((8, 6))))[:40] * [0.3, 0.5] + 1
+    kernel = k.Matern32() + k.White(0.01)
+    if axes == "uneven":
+        X, kernel = X**2, k.RBF(3.0) + k.Matern32().on(0) * k.Linear().on(1) + k.White(0.01)
+    testing.check_solver(solvers.Grid(1e-10, 1e-12), kernel, X)
+
+
 def test_iterative_keeps_the_contract_when_its_iterations_do_the_work():
-    solver = solvers.Iterative(tolerance=1e-10, variance_tolerance=1e-12, rank=4, probes=2000)
+    solver = solvers.Iterative(
+        tolerance=1e-10, variance_tolerance=1e-12, rank=4, probes=2000, neighbours=0
+    )
     gp = jaxgp.GP(k.Matern32(2.0) + k.White(0.01), 0.05, solver=solver)
     assert jaxgp.posterior(gp, T, Y).diagnostics["iterations"] > 30
     testing.check_solver(solver, gp.kernel, T, evidence_tolerance=0.05)

@@ -27,6 +27,7 @@ SOLVERS = {
     "StateSpace": lambda length: (k.Matern52(length), solvers.StateSpace()),
     "WeightSpace": lambda length: (k.RandomFeatures(k.RBF(length), 8), solvers.WeightSpace()),
     "Inducing": lambda length: (k.Matern52(length), solvers.Inducing(np.linspace(0, 5, 6))),
+    "Vecchia": lambda length: (k.Matern52(length), solvers.Vecchia(15)),
     "Iterative": lambda length: (
         k.Matern52(length),
         solvers.Iterative(tolerance=1e-11, variance_tolerance=1e-20),

@@ -38,6 +38,7 @@ SOLVERS = {
     "WeightSpace": lambda: (k.RandomFeatures(k.RBF(2.0), 16), solvers.WeightSpace()),
     "Inducing": lambda: (k.Matern52(2.0), solvers.Inducing(np.r_[X, Z])),
     "Iterative": lambda: (k.Matern52(2.0), solvers.Iterative(1e-9, 1e-12)),
+    "Vecchia": lambda: (k.Matern52(2.0), solvers.Vecchia(len(X))),
 }
 
 

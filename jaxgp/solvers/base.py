@@ -22,6 +22,7 @@ class Cost(NamedTuple):
         rank: How many basis functions it is limited to, if it is.
         iterates: Whether each prediction is a solve of its own, which may fail.
         advice: What to do if it needs more memory than there is.
+        overhead: About how many flops each row takes in a gradient, besides that growth.
         stand_in: A quicker solver for the same rows, with which a fit starts.
     """
 
@@ -30,6 +31,7 @@ class Cost(NamedTuple):
     rank: int | None = None
     iterates: bool = False
     advice: str = "Use fewer rows, or another solver."
+    overhead: int = 20_000
     stand_in: "Solver | None" = None
 
 

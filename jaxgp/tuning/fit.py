@@ -150,7 +150,7 @@ class Fit(Module):
         work = (
             rows * cost.rank**2 * 8
             if cost.rank
-            else rows * (shape[-2] ** (cost.order - 1) + 20_000)
+            else rows * (shape[-2] ** (cost.order - 1) + cost.overhead)
         )
         values = sum(slot.value.size for slot in slots(gp) if errors.is_judged(slot))
         return (

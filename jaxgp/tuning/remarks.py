@@ -162,7 +162,7 @@ def remarks(posterior: Posterior, table: list[Row], *, is_quick: bool) -> Iterat
     if gp.solver.cost.rank and (float(posterior._run(_missed)) > 0.05 or _has_pattern(posterior)):
         yield (
             f"The {gp.solver.cost.rank:,} inducing points are too few for the data's detail, so "
-            "the lengthscale and the noise are too large. Use more points, or solvers.Iterative()."
+            "the lengthscale and the noise are too large. Use more, or solvers.Vecchia()."
         )
     if is_quick and gp.is_gaussian:
         yield from _coverage(posterior)

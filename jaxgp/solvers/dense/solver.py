@@ -105,7 +105,7 @@ class Dense(Solver):
     def cost(self) -> Cost:
         advice = (
             "For one column use solver=solvers.StateSpace(). Otherwise use solvers.Inducing(512), "
-            "which is quick but approximate, or solvers.Iterative()."
+            "or for rough data solvers.Vecchia(), which are approximate; or solvers.Iterative()."
         )
         return Cost(order=3, advice=advice)
 

@@ -101,7 +101,8 @@ class Vecchia(Solver):
 
     @property
     def cost(self) -> Cost:
-        return Cost(is_approximate=True, advice="Give Vecchia fewer neighbours.")
+        advice = "Give Vecchia fewer neighbours."
+        return Cost(is_approximate=True, advice=advice, overhead=1000 * self.neighbours**2)
 
     def prepare(self, problem: Problem) -> "Vecchia":
         lengthscale, columns = self.lengthscale, problem.X.shape[1]
