@@ -4,6 +4,7 @@ import importlib
 import types
 
 from jaxgp import kernels, likelihoods, means, noise, solvers, svgp
+from jaxgp.data.schema import encoded
 from jaxgp.inference.evidence import log_marginal_likelihood
 from jaxgp.inference.joint import log_joint_density
 from jaxgp.inference.laplace import Laplace
@@ -36,6 +37,7 @@ __all__ = [
     "Prediction",
     "Variational",
     "acquisition",
+    "encoded",
     "extend",
     "fixed",
     "hyperparameter",

@@ -47,12 +47,12 @@ def _sign(posterior: Posterior, minimize: bool) -> float:
 
 def _plain(posterior: Posterior) -> Posterior:
     """Without the user's function objects, by whose identity programs would be told apart."""
-    return evolve(posterior, code=())
+    return evolve(posterior, code=(), schema=None)
 
 
 def _score(formula: Program, posterior: Posterior, sign: float, setting: Any, X: Any) -> Array:
     """A score's formula in the posterior's dtype, since a gain may be far smaller than the mean."""
-    points = locate(X, posterior.data, posterior.columns)
+    points = locate(X, posterior.data, posterior.schema)
     return formula(points.dtype, _plain(posterior), sign, setting, points, given=(X,))
 
 

@@ -4,11 +4,13 @@ The bases for a kernel, mean, likelihood or solver of your own are in those modu
 that it should pass are in `jaxgp.testing`.
 """
 
-from jaxgp.data import Data, as_points, as_real, column_names, padded_size
+from jaxgp.data import Column, Columns, Data, Schema, as_points, as_real, column_names, padded_size
 from jaxgp.data.arrays import is_traced
 from jaxgp.data.door import locate
+from jaxgp.data.frames import require_aligned
 from jaxgp.data.rounding import cast
 from jaxgp.data.scales import Guess, Scales, Typical
+from jaxgp.data.schema import read
 from jaxgp.functions import Function, frozen
 from jaxgp.inference.problems import prepared
 from jaxgp.inference.sites import Inference, Observations, Sites
@@ -20,6 +22,8 @@ from jaxgp.precision import Program, default_dtype, on_device, result_dtype
 from jaxgp.tracing import Traced, trace
 
 __all__ = [
+    "Column",
+    "Columns",
     "Data",
     "Function",
     "Guess",
@@ -30,6 +34,7 @@ __all__ = [
     "Parameterized",
     "Program",
     "Scales",
+    "Schema",
     "Sites",
     "Traced",
     "Typical",
@@ -48,6 +53,8 @@ __all__ = [
     "padded_size",
     "prefixed",
     "prepared",
+    "read",
+    "require_aligned",
     "result_dtype",
     "slots",
     "stacked",

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 import equinox as eqx
@@ -14,6 +14,7 @@ from jax import Array
 
 from jaxgp import networks
 from jaxgp.data.arrays import is_traced
+from jaxgp.data.schema import Column, Columns
 from jaxgp.modules import evolve
 from jaxgp.parameters import Mark, Parameterized, Point, Slot, map_modules, settle, show
 from jaxgp.tracing import Traced, trace
@@ -71,6 +72,9 @@ class Function(Parameterized):
             marks.append((name, mark))
         self.marks = tuple(marks)
 
+    def bound(self, columns: tuple[Column, ...], X: Any) -> Self:
+        return self
+
     def mark_of(self, field: str, key: Any) -> Mark | None:
         if field == "parameters":
             return dict(self.marks)[key]
@@ -118,17 +122,34 @@ def withheld(value: Array) -> float:
     return 0.0
 
 
-def has_code(node: Any) -> bool:
-    """Whether a model has a function or a prior of the user's. It is asked at every call."""
-    nodes = [node]
+def _modules(model: Any) -> Iterator[Parameterized]:
+    """Each module of a model. It is asked at every call, so it avoids JAX's flattening."""
+    nodes = [model]
     for node in nodes:
         if type(node) is tuple:
             nodes += node
         elif (marks := getattr(node, "marks", None)) is not None:
-            if type(node) is Function or [mark for _, mark in marks if mark.prior is not None]:
-                return True
+            yield node
             nodes += [part for part in vars(node).values() if part is not marks]
-    return False
+
+
+def has_code(model: Any) -> bool:
+    """Whether a model has a function or a prior of the user's."""
+    return any(
+        type(node) is Function or [mark for _, mark in node.marks if mark.prior is not None]
+        for node in _modules(model)
+    )
+
+
+def bound(model: P, inputs: Columns, X: Any, mask: Any) -> P:
+    """A model or kernel `bound` to its data's columns, if any part of it needs that."""
+    if not (any(inputs.counts()) or any(node.needs_columns for node in _modules(model))):
+        return model
+    rows = None if is_traced(X, mask) else np.asarray(X)
+    if rows is not None and mask is not None:
+        rows = rows[np.asarray(mask).any(axis=1)]
+    is_known = len(inputs.each) == X.shape[1]
+    return model.bound(inputs.each if is_known else (Column(),) * X.shape[1], rows)
 
 
 def _with_priors(module: P, priors: dict[str, Any]) -> P:

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -11,8 +11,11 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxgp.data.scales import Scales
+from jaxgp.data.schema import Column
+from jaxgp.data.selection import as_chosen, has_names, positions, resolved
 from jaxgp.functions import Function
 from jaxgp.kernels.base import per_column
+from jaxgp.modules import evolve
 from jaxgp.parameters import Parameterized, hyperparameter
 
 
@@ -33,35 +36,42 @@ class Constant(Mean):
         return self.value
 
 
-def _as_columns(columns: Any) -> tuple[int, ...] | None:
-    if columns is None:
-        return None
-    chosen = np.ravel(columns)
-    if not chosen.size or chosen.dtype.kind not in "iu":
-        raise TypeError(f"columns must be positions, such as 0 or [0, 2], but is {columns!r}.")
-    return tuple(chosen.tolist())
-
-
 class Linear(Mean):
     """m(x) = intercept + slope · (x - center).
 
     `center` is never tuned. Left unset, a fit puts it in the middle of the data, which keeps the
-    intercept meaningful on inputs such as dates. `columns` gives the positions of the columns of X
-    that the trend is in, if not all.
+    intercept meaningful on inputs such as dates. `columns` gives the positions or the names of the
+    columns that the trend is in. By default it is in all that are not categories.
     """
 
     slope: Array = hyperparameter("slope", per_column=True)
     intercept: Array = hyperparameter("level")
     center: Array = hyperparameter("anchor", per_column=True)
-    columns: tuple[int, ...] | None = eqx.field(
-        static=True, default=None, kw_only=True, converter=_as_columns
+    columns: Any = eqx.field(
+        static=True,
+        default=None,
+        kw_only=True,
+        converter=lambda c: c if c is None else as_chosen(c),
     )
+    found: tuple[int, ...] | None = eqx.field(static=True, default=None, kw_only=True, repr=False)
+
+    @property
+    def needs_columns(self) -> bool:
+        return has_names(self.columns)
+
+    def bound(self, columns: tuple[Column, ...], X: Any) -> Self:
+        numbers = tuple(i for i, column in enumerate(columns) if not column.levels)
+        found = resolved(self.columns, columns, self.found) if self.columns else numbers
+        if not found or not set(positions(found, len(columns), "The mean")) <= set(numbers):
+            raise ValueError(
+                "A category has no slope. For a mean at each level, add "
+                "kernels.Categorical(rank=0) to the kernel."
+            )
+        return evolve(self, found=found if self.columns or len(found) < len(columns) else None)
 
     def positions(self, width: int) -> list[int]:
         """The chosen columns, among `width`."""
-        if self.columns and not all(-width <= column < width for column in self.columns):
-            raise ValueError(f"The mean asks for the columns {self.columns}, but X has {width}.")
-        return [column % width for column in self.columns or range(width)]
+        return positions(self.found or self.columns or range(width), width, "The mean")
 
     def starting_values(self, scales: Scales) -> dict[str, Any]:
         return super().starting_values(
@@ -70,7 +80,7 @@ class Linear(Mean):
 
     def __call__(self, x: Array) -> Array:
         x = jnp.atleast_1d(x)
-        x = x if self.columns is None else x[np.array(self.positions(len(x)))]
+        x = x if (self.found or self.columns) is None else x[np.array(self.positions(len(x)))]
         offset = x - per_column(self.center, x, "center")
         return self.intercept + jnp.sum(per_column(self.slope, x, "slope") * offset)
 

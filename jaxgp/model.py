@@ -11,8 +11,9 @@ from jaxtyping import ArrayLike, Float
 
 from jaxgp import means
 from jaxgp.data import Data, arrays
-from jaxgp.data.door import as_inputs, observe
-from jaxgp.functions import Function, frozen
+from jaxgp.data.door import Table, as_inputs, observe, tabulate
+from jaxgp.data.schema import Schema, read
+from jaxgp.functions import Function, bound, frozen
 from jaxgp.kernels import Derivatives, Kernel
 from jaxgp.kernels.base import flat_points
 from jaxgp.kernels.outputs import count_outputs, stacked
@@ -37,6 +38,7 @@ class GP(Parameterized):
         inference: How such a likelihood is approximated. None is `Variational()`.
         dtype: What to compute in, whatever JAX's x64 flag and the data's dtype are. None is
             float64, but on a TPU float32, which is quicker and refuses what it cannot hold.
+        schema: The columns that a fitted model was given: their names, units and levels.
 
     >>> jaxgp.GP(kernels.RBF(lengthscale=2.0), noise_variance=0.1).noise_variance.item()
     0.1
@@ -49,6 +51,7 @@ class GP(Parameterized):
     likelihood: Likelihood = eqx.field(default=Gaussian(), kw_only=True)
     inference: Any = eqx.field(default=None, kw_only=True)
     dtype: Any = eqx.field(static=True, default=None, kw_only=True, converter=as_dtype)
+    schema: Schema | None = eqx.field(static=True, default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         self.likelihood = Gaussian() if self.likelihood is None else self.likelihood
@@ -91,6 +94,11 @@ class GP(Parameterized):
         """`dtype`, or the platform's default."""
         return default_dtype() if self.dtype is None else self.dtype
 
+    @property
+    def full_kernel(self) -> Kernel:
+        """The kernel as it is computed, with any categories encoded."""
+        return self.kernel.with_levels(self.schema.inputs.counts()) if self.schema else self.kernel
+
     def mean_at(self, X: Float[Array, "n d"], outputs: int) -> Float[Array, "n p"]:
         """The prior mean of each output, or of all, at each point."""
         if not isinstance(self.kernel, Derivatives):
@@ -104,9 +112,12 @@ class GP(Parameterized):
 
     def sample(self, key: Array, X: ArrayLike, num: int = 1) -> Float[Array, "num m"]:
         """Joint draws of f from the prior, in O(m³) with the default solver."""
-        points = as_inputs(X, self.compute_dtype)
+        points, inputs = read(X, "X", (self.schema or Schema()).inputs, is_new=True)
+        points = arrays.beside(as_inputs(points, self.compute_dtype), X)
+        model = bound(self, inputs, flat_points(self.kernel, points), None)
+        model = evolve(model, schema=Schema(inputs).anonymous())
         model, points = (
-            frozen(self, points.shape[1:], points.dtype),
+            frozen(model, points.shape[1:], points.dtype),
             flat_points(self.kernel, points),
         )
         return _sample(points.dtype, model, points, key, count(num), given=(X,))
@@ -116,21 +127,22 @@ class GP(Parameterized):
         return evolve(self, **{name: part.traced(point) for name, part in parts.items()})
 
 
-def checked(
-    gp: GP, X: Any, y: Any, y_var: Any, mask: Any, arguments: dict[str, Any] | None
-) -> Data:
-    """Observations for a model, through the door."""
+def _require_model(gp: Any) -> None:
     if not isinstance(gp, GP):
         raise TypeError(f"gp must be a jaxgp.GP, as in GP(kernel), but is a {type(gp).__name__}.")
+
+
+def checked(gp: GP, table: Table, given: tuple, arguments: dict[str, Any] | None) -> Data:
+    """Observations for a model, through the door."""
     likelihood = gp.likelihood
-    if y_var is not None and not likelihood.has_noise:
+    if table.y_var is not None and not likelihood.has_noise:
         raise ValueError(f"{likelihood!r} has no noise, so it takes no y_var.")
 
     def check(y: np.ndarray, arguments: dict[str, Any]) -> None:
         likelihood.with_arguments(arguments).check(y)
 
     arguments = likelihood.arguments() if arguments is None else arguments
-    data = observe(X, y, y_var, mask, arguments, dtype=gp.compute_dtype, check=check)
+    data = observe(table, given, arguments, dtype=gp.compute_dtype, check=check)
     if data.shape:
         flat_points(gp.kernel, data.points())
     return data
@@ -152,16 +164,29 @@ def surveyed(gp: GP, *parts: Data) -> GP:
     return evolve(gp, solver=gp.solver.surveyed(gp.kernel, *rows))
 
 
+def admit_table(
+    gp: GP, X: Any, y: Any, y_var: Any, mask: Any, arguments: dict[str, Any] | None = None
+) -> tuple[GP, Data, Schema | None]:
+    """A call's model and data as programs take them, and the schema, which those are spared."""
+    _require_model(gp)
+    table = tabulate(X, y, y_var, mask, gp.schema, is_new=True)
+    data, schema = checked(gp, table, (X, y), arguments), table.schema
+    gp = bound(gp, schema.inputs, data.X, data.mask)
+    if gp.schema or schema.inputs.each:
+        gp = evolve(gp, schema=schema.anonymous())
+    gp = frozen(surveyed(gp, data), data.shape or data.X.shape[1:], data.X.dtype)
+    return gp, data, None if schema == Schema() else schema
+
+
 def admit(
     gp: GP, X: Any, y: Any, y_var: Any, mask: Any, arguments: dict[str, Any] | None = None
 ) -> tuple[GP, Data]:
-    """A call's model and data as programs take them: `frozen`, and through the door."""
-    data = checked(gp, X, y, y_var, mask, arguments)
-    return frozen(surveyed(gp, data), data.shape or data.X.shape[1:], data.X.dtype), data
+    """The model `frozen`, and the data through the door."""
+    return admit_table(gp, X, y, y_var, mask, arguments)[:2]
 
 
-def admit_tasks(gp: GP, X: Any, y: Any, y_var: Any, mask: Any) -> tuple[GP, Data]:
-    """`admit`, for arrays with a leading axis of tasks."""
+def admit_tasks(gp: GP, X: Any, y: Any, y_var: Any, mask: Any) -> tuple[GP, Data, None]:
+    """`admit_table`, for arrays with a leading axis of tasks."""
     X = arrays.as_real(X, "X")
 
     def pooled(name: str, value: Any) -> Any:
@@ -177,7 +202,7 @@ def admit_tasks(gp: GP, X: Any, y: Any, y_var: Any, mask: Any) -> tuple[GP, Data
     rows = [pooled(*item) for item in {"X": X, "y": y, "y_var": y_var, "mask": mask}.items()]
     own = gp.likelihood.arguments() if isinstance(gp, GP) else {}
     model, data = admit(gp, *rows, arguments={name: pooled(name, v) for name, v in own.items()})  # type: ignore[misc]
-    return model, jax.tree.map(lambda array: array.reshape(*X.shape[:2], -1), data)
+    return model, jax.tree.map(lambda array: array.reshape(*X.shape[:2], -1), data), None
 
 
 def smaller(gp: GP, *_: Any) -> str:
@@ -217,12 +242,14 @@ def _sample(gp: GP, X: Array, key: Array, num: int) -> Array:
     if own := count_own_outputs(gp.kernel):
 
         def of_output(item: tuple[Array, Array]) -> Array:
-            return protocols.sample_prior(gp.solver, gp.kernel.for_output(item[0]), item[1], X, num)
+            return protocols.sample_prior(
+                gp.solver, gp.full_kernel.for_output(item[0]), item[1], X, num
+            )
 
         draws = jax.lax.map(of_output, (jnp.arange(own), jax.random.split(key, own)))
         return gp.mean_at(X, own) + jnp.moveaxis(draws, 0, -1)
     correlated = count_outputs(gp.kernel, X.shape[1])
-    outputs, (kernel, rows) = correlated or gp.likelihood.latents, stacked(gp.kernel, X)
+    outputs, (kernel, rows) = correlated or gp.likelihood.latents, stacked(gp.full_kernel, X)
     draws = protocols.sample_prior(
         gp.solver, kernel, key, rows, num if correlated else num * outputs
     )

@@ -1,7 +1,7 @@
 """Noise that varies with the input. Pass one as `GP(kernel, noise_variance=...)`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -9,7 +9,10 @@ import numpy as np
 from jax import Array
 
 from jaxgp.data.scales import Scales
+from jaxgp.data.schema import Column
+from jaxgp.data.selection import as_chosen, resolved
 from jaxgp.functions import Function
+from jaxgp.modules import evolve
 from jaxgp.parameters import Parameterized, hyperparameter
 
 
@@ -21,14 +24,14 @@ class Interpolated(Parameterized):
 
     Attributes:
         knots: How many.
-        column: The position of the column.
+        column: The position or the name of the column. The data turns a name into its position.
         variance: The variance at each knot.
         center: The middle of the knots.
         span: The distance from the first to the last.
     """
 
     knots: int = eqx.field(static=True, default=6)
-    column: int = eqx.field(static=True, default=0)
+    column: Any = eqx.field(static=True, default=0)
     variance: Array = hyperparameter("noise")
     center: Array = hyperparameter("anchor")
     span: Array = hyperparameter("span")
@@ -36,6 +39,13 @@ class Interpolated(Parameterized):
     def __check_init__(self) -> None:
         if not isinstance(self.knots, int | np.integer) or self.knots < 2:
             raise ValueError(f"knots must be a whole number, at least 2, but is {self.knots!r}.")
+
+    @property
+    def needs_columns(self) -> bool:
+        return isinstance(self.column, str)
+
+    def bound(self, columns: tuple[Column, ...], X: Any) -> Self:
+        return evolve(self, column=resolved(as_chosen(self.column), columns, None)[0])
 
     def __call__(self, x: Array) -> Array:
         """The variance at one point."""

@@ -16,6 +16,7 @@ from jax import Array
 
 from jaxgp.data.arrays import as_real, is_traced, require, require_finite
 from jaxgp.data.scales import Scales, Typical
+from jaxgp.data.schema import Column
 from jaxgp.linalg.internals import unrounded
 from jaxgp.modules import Module, evolve
 from jaxgp.precision import FLOAT32, FLOAT64, default_dtype, is_float, is_float64, usual_dtype
@@ -29,6 +30,7 @@ Role = Literal[
     "noise",  # y², a share of it
     "slope_variance",  # y² / x²
     "length",  # x
+    "width",  # x, of a step
     "period",  # x, found by the periodogram
     "shape",  # a positive number near 1
     "positive",  # any other positive number
@@ -39,12 +41,24 @@ Role = Literal[
     "span",  # the width of x, which is taken from the data and then left alone
     "points",  # rows of x
     "mixing",  # y, of either sign, with a row for each output
+    "angle",  # degrees
     "real",  # any other number
     "count",  # data: a whole number, from 0 up
     "limit",  # data: y, or an infinity
     "weight",  # an array that has no mark, such as a network's
 ]
-_SIGNED = ("center", "anchor", "level", "slope", "points", "mixing", "real", "limit", "weight")
+_SIGNED = (
+    "center",
+    "anchor",
+    "level",
+    "slope",
+    "points",
+    "mixing",
+    "angle",
+    "real",
+    "limit",
+    "weight",
+)
 # A small relative error in one of these can be a large one in the model.
 _LOCATIONS = ("period", "center", "anchor", "points", "real")
 _MAY_VANISH = ("variance", "noise", "slope_variance")
@@ -232,7 +246,9 @@ class Parameterized(Module):
             if mark.role in ("real", "positive"):
                 found[field.name] = Typical(value)
             elif mark.unset or not mark.fixed:
-                is_wide = scales.X.shape[1] > 1 and (mark.unset or value.size > 1)
+                is_wide = scales.X.shape[1] > 1 and (
+                    mark.unset and not scales.is_isotropic or value.size > 1
+                )
                 found[field.name] = scales.typical(
                     mark.role, field.metadata["per_column"] and is_wide
                 )
@@ -241,6 +257,18 @@ class Parameterized(Module):
     def traced(self, point: Point) -> Self:
         """The module with each user's function in it traced, given the point that it takes."""
         return self
+
+    @property
+    def needs_columns(self) -> bool:
+        """Whether its own `bound` does anything."""
+        return False
+
+    def bound(self, columns: tuple[Column, ...], X: np.ndarray | None) -> Self:
+        """The module, with what it takes from the columns that it sees, such as their positions.
+
+        X is their observed rows, unless those are traced. It refuses any that it cannot use.
+        """
+        return map_parts(lambda part: part.bound(columns, X), self)
 
     def mark_of(self, field: str, key: Any) -> Mark | None:
         """The mark of a leaf within a field, if it has one. `key` is the last of its path."""
@@ -270,10 +298,8 @@ class Parameterized(Module):
     def __repr__(self) -> str:
         marks, parts = dict(self.marks), []
         for field in dataclasses.fields(self)[1:]:
-            if (
-                field.name in ("dtype", "inference", "columns")
-                and getattr(self, field.name) is None
-            ):
+            is_optional = field.name in ("dtype", "inference", "columns")
+            if not field.repr or is_optional and getattr(self, field.name) is None:
                 continue
             text = show(getattr(self, field.name))
             if marks.get(field.name, Mark()).fixed:
@@ -330,6 +356,17 @@ def as_given(model: M) -> M:
         return as_leaf(np.asarray(slot.value), slot.mark)
 
     return model if usual_dtype() == FLOAT64 else map_slots(convert, model)
+
+
+def map_parts(function: Callable[[Any], Any], module: M) -> M:
+    """A module with a function applied to each module in its fields, or in tuples there."""
+
+    def visit(part: Any) -> Any:
+        if type(part) is tuple:
+            return tuple(map(visit, part))
+        return function(part) if isinstance(part, Parameterized) else part
+
+    return evolve(module, **{k: visit(v) for k, v in vars(module).items() if k != "marks"})
 
 
 def map_modules(function: Callable[[str, Any], Any], node: M, path: str = "") -> M:

@@ -1,7 +1,7 @@
 """Pictures of a posterior or a fit, in the caller's units. They need matplotlib.
 
-Each function draws on the axes given as `ax`, or on a new figure, and returns them. Dates are days
-since 1970, as in matplotlib, so `ax.xaxis_date()` labels them.
+Each function draws on the axes given as `ax`, or on a new figure, and returns them. Axes take the
+names, units, dates and levels of the columns that the model was fitted on.
 """
 
 from statistics import NormalDist
@@ -12,11 +12,13 @@ import matplotlib.pyplot as plt
 import numpy as np
 from jax import Array
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.dates import ConciseDateFormatter
 from matplotlib.ticker import MaxNLocator
 from scipy import special
 
-from jaxgp import Fit, Posterior, Prediction, likelihoods
-from jaxgp.extend import as_points
+from jaxgp import Fit, Posterior, Prediction, encoded, likelihoods
+from jaxgp.extend import Column, Schema, as_points, read
 
 # A column's name is not a formula, whatever dollar signs it has.
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -37,7 +39,7 @@ class _View:
         if columns not in (None, width):
             raise ValueError(
                 f"This plot is for {columns}-column inputs, but X has {width}. band and components "
-                "take one column, maps takes two, and calibration takes any number."
+                "take one column, maps takes two, and effect and calibration take any number."
             )
         if output not in range(self.outputs):
             raise ValueError(f"output must be from 0 to {self.outputs - 1}, but is {output!r}.")
@@ -54,7 +56,38 @@ class _View:
         per = data.arguments.get("exposure", np.maximum(data.arguments.get("trials", 1), 1))
         self.y = entries(y.astype(float))[self.rows] / entries(per)[self.rows]
         self.y_var = None if data.y_var is None else entries(data.y_var)[self.rows]
-        self.names = posterior.columns or (("x",) if width == 1 else ("column 0", "column 1"))
+        schema = posterior.schema or Schema()
+        self.inputs = schema.inputs
+        self.columns = schema.inputs.each or (Column(),) * width
+        self.y_label = (
+            _label(schema.outputs.each[output % data.y.shape[1]], "y")
+            if schema.outputs.each
+            else "y"
+        )
+
+    def label(self, axis: Axis, index: int) -> None:
+        """Names an axis, and gives it the dates or the levels of its column."""
+        column = self.columns[index]
+        axis.set_label_text(
+            _label(column, "x" if len(self.columns) == 1 else f"column {index}"), **_PLAIN
+        )
+        if column.levels:
+            axis.set_ticks(range(len(column.levels)), list(map(str, column.levels)), **_PLAIN)
+        elif column.kind == "date":
+            axis.axis_date()
+            axis.set_major_formatter(ConciseDateFormatter(axis.get_major_locator()))
+
+    def scatter(self, axes: Axes, x: np.ndarray, y: np.ndarray, reach: float) -> None:
+        """The data, beneath the fit, and fainter the more there is."""
+        size, alpha = np.clip(60 / np.sqrt(len(y)), 1, 5), np.clip(25 / np.sqrt(len(y)), 0.25, 1)
+        style: dict[str, Any] = {"zorder": 0.5, "rasterized": len(y) > 2000}
+        if self.y_var is not None:
+            shown = slice(None, None, -(-len(y) // 300))
+            bars = reach * np.sqrt(self.y_var)[shown]
+            axes.errorbar(
+                x[shown], y[shown], bars, fmt="none", ecolor="0.75", elinewidth=0.6, **style
+            )
+        axes.plot(x, y, "k.", ms=size, alpha=alpha, label="data", **style)
 
     def pick(self, values: Array) -> np.ndarray:
         """This output's part of a result."""
@@ -89,13 +122,22 @@ class _View:
 
     def grid(self, column: int, count: int) -> np.ndarray:
         """Even points that reach a little past the data."""
+        if levels := self.columns[column].levels:
+            return np.linspace(-0.49, len(levels) - 0.51, count)
         low, high = self.X[:, column].min(), self.X[:, column].max()
         margin = 0.05 * (high - low) or 1
         return np.linspace(low - margin, high + margin, count)
 
     def line(self, X: Any) -> np.ndarray:
         """The points of a curve, in order."""
-        return self.grid(0, 512) if X is None else np.sort(as_points(X), axis=0)
+        if X is None:
+            return self.grid(0, 512)
+        return np.sort(as_points(read(X, "X", self.inputs, is_new=False)[0]), axis=0)
+
+
+def _label(column: Column, unnamed: str) -> str:
+    unit = column.unit or ("days" if column.kind == "duration" else None)
+    return (column.name or unnamed) + (f" ({unit})" if unit else "")
 
 
 def _axes(ax: Any, count: int = 1, **figure: Any) -> np.ndarray:
@@ -149,26 +191,86 @@ def band(
     """
     view, reach = _View(model, output, columns=1), _reach(coverage)
     x = view.line(X)
-    curves = view.interval(view.posterior.predict(x, include_noise=include_noise), coverage)
+    curves = view.interval(
+        view.posterior.predict(encoded(x), include_noise=include_noise), coverage
+    )
     (axes,) = _axes(ax)
     colour = _ribbon(axes, x, curves[0], curves[1], curves[2], coverage)
     if draws:
-        paths = view.posterior.sample(jax.random.key(0) if key is None else key, x, draws)
+        paths = view.posterior.sample(jax.random.key(0) if key is None else key, encoded(x), draws)
         lines = axes.plot(x, view.response(paths).T, color=colour, lw=0.6, alpha=0.6)
         lines[0].set_label("draws")
-    bars = None if view.y_var is None else reach * np.sqrt(view.y_var)
-    size = np.clip(60 / np.sqrt(len(view.y)), 1, 5)
-    axes.errorbar(view.X[:, 0], view.y, bars, fmt="k.", ms=size, elinewidth=0.6, label="data")
-    axes.set_xlabel(view.names[0], **_PLAIN)
-    axes.set_ylabel("y")
+    view.scatter(axes, view.X[:, 0], view.y, reach)
+    return _finished(axes, view, 0)
+
+
+def _finished(axes: Axes, view: _View, column: int) -> Axes:
+    view.label(axes.xaxis, column)
+    axes.set_ylabel(view.y_label, **_PLAIN)
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False)
     return axes
+
+
+def effect(
+    model: Posterior | Fit,
+    column: int | str,
+    *,
+    ax: Axes | None = None,
+    coverage: float = 0.95,
+    output: int = 0,
+) -> Axes:
+    """One column's effect: the function along it, averaged over the data's other columns.
+
+    This is the partial dependence, over at most 64 rows. The dots are each row's residual about it.
+    With another likelihood, it is the latent function that is averaged, and there are no dots.
+
+    Args:
+        model: A posterior or a fit.
+        column: Its position or name.
+        ax: The axes to draw on.
+        coverage: The probability within the band.
+        output: Which column of y, or which class.
+    """
+    view = _View(model, output)
+    names = view.inputs.names or ()
+    index = names.index(column) if column in names else column
+    if not isinstance(index, int | np.integer) or not 0 <= index < len(view.columns):
+        raise ValueError(
+            f"column must be among {names or range(len(view.columns))}, but is {column!r}."
+        )
+    x, levels = view.X[:, index], view.columns[index].levels
+    line = np.arange(len(levels)) if levels else np.linspace(x.min(), x.max(), 64)
+    rows = view.X[np.random.default_rng(0).permutation(len(x))[:64]]
+    points = np.tile(rows, (len(line), 1))
+    points[:, index] = line.repeat(len(rows))
+    found = view.posterior.average(encoded(points), groups=np.arange(len(line)).repeat(len(rows)))
+    middle, low, high = view.interval(found, coverage)
+    (axes,) = _axes(ax)
+    if levels:
+        axes.errorbar(
+            line,
+            middle,
+            [middle - low, high - middle],
+            fmt="o",
+            capsize=4,
+            label=f"mean, {100 * coverage:g}%",
+        )
+    else:
+        _ribbon(axes, line, middle, low, high, coverage)
+    if view.posterior.gp.is_gaussian:
+        residual = view.y - view.pick(view.posterior.mean(encoded(view.X)))
+        spread = np.random.default_rng(0).uniform(-0.2, 0.2, len(x)) * bool(levels)
+        view.scatter(axes, x + spread, np.interp(x, line, middle) + residual, _reach(coverage))
+    return _finished(axes, view, index)
 
 
 def maps(
     model: Posterior | Fit, *, ax: Any = None, resolution: int = 80, output: int = 0
 ) -> np.ndarray:
     """The mean and the standard deviation over two columns, with the data's locations.
+
+    The axes have equal scales if the columns are of one kind and unit, and within a factor of five
+    in their ranges.
 
     Args:
         model: A posterior or a fit.
@@ -178,18 +280,25 @@ def maps(
     """
     view = _View(model, output, columns=2)
     grid = np.meshgrid(view.grid(0, resolution), view.grid(1, resolution))
-    fields = view.moments(view.posterior.predict(np.stack(grid, axis=-1).reshape(-1, 2)))
+    is_globe = (0, 1) in view.posterior.prior.kernel.globes((0, 1))
+    grid = (grid[0], grid[1].clip(-90, 90)) if is_globe else grid
+    fields = view.moments(view.posterior.predict(encoded(np.stack(grid, axis=-1).reshape(-1, 2))))
+    width, height = np.ptp(grid, axis=(1, 2))
+    is_map = view.columns[0][1:] == view.columns[1][1:] and 1 / 5 < width / height < 5
+    aspect = 1 / np.cos(np.radians(grid[1].mean())) if is_globe else 1
     both = _axes(ax, 2, ncols=2, figsize=(10, 4))
     styles = (("mean", "viridis"), ("standard deviation", "magma"))
     for axes, values, (title, colours) in zip(both, fields, styles, strict=True):
         mesh = axes.pcolormesh(*grid, values.reshape(grid[0].shape), cmap=colours, rasterized=True)
-        axes.figure.colorbar(mesh, ax=axes)
-        size = np.clip(2000 / len(view.y), 1, 16)
-        axes.scatter(*view.X.T, s=size, c="white", edgecolors="black", linewidths=size / 32)
+        axes.figure.colorbar(mesh, cax=axes.inset_axes((1.03, 0, 0.04, 1)))
+        if len(view.y) <= 3000:  # More would hide the map, and the deviation shows where they are.
+            size = np.clip(2000 / len(view.y), 1, 16)
+            axes.scatter(*view.X.T, s=size, c="white", edgecolors="black", linewidths=size / 32)
         axes.set_title(title)
-        axes.set_xlabel(view.names[0], **_PLAIN)
-        axes.set_ylabel(view.names[1], **_PLAIN)
-        axes.locator_params(axis="x", nbins=5)
+        axes.locator_params(axis="x", nbins=4)
+        axes.set_aspect(aspect if is_map or is_globe else "auto")
+        view.label(axes.xaxis, 0)
+        view.label(axes.yaxis, 1)
     return both
 
 
@@ -212,14 +321,14 @@ def components(
     """
     view, reach = _View(model, output, columns=1), _reach(coverage)
     x = view.line(X)
-    parts = view.posterior.components(x)
+    parts = view.posterior.components(encoded(x))
     count = len(parts)
     stack = _axes(ax, count, nrows=count, sharex=True, figsize=(6.4, 0.6 + 1.5 * count))
     for axes, (name, part) in zip(stack, parts.items(), strict=True):
         mean, deviation = view.moments(part)
         _ribbon(axes, x, mean, mean - reach * deviation, mean + reach * deviation, coverage)
         axes.set_ylabel(name, **_PLAIN)
-    stack[-1].set_xlabel(view.names[0], **_PLAIN)
+    view.label(stack[-1].xaxis, 0)
     return stack
 
 

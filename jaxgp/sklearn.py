@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array
 from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import assert_all_finite, check_array, check_random_state, check_X_y
+from sklearn.utils import check_array, check_random_state, check_X_y
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxgp import GP, Fit, Posterior, initialize, kernels, optimize_hyperparams, posterior
-from jaxgp.extend import as_real, column_names, evolve, padded_size, slots
+from jaxgp import GP, Fit, Posterior, encoded, initialize, kernels, optimize_hyperparams, posterior
+from jaxgp.extend import Columns, Schema, column_names, padded_size, read, require_aligned, slots
 from jaxgp.likelihoods import Bernoulli, Categorical
 from jaxgp.solvers import Solver
 
@@ -30,10 +30,10 @@ def _padded(rows: np.ndarray) -> np.ndarray:
     return rows if len(rows) == 1 else rows.take(np.arange(padded_size(len(rows))), 0, mode="clip")
 
 
-def _numbers(X: Any) -> Any:
-    """X with dates as days. scikit-learn would refuse them, or count in each array's own unit."""
-    is_dates = isinstance(X, np.ndarray) and X.dtype.kind in "Mm"
-    return as_real(X, "X") if is_dates or column_names(X) else X
+def _is_labelled(X: Any) -> bool:
+    """Whether it is a table, dates or quantities, which scikit-learn would refuse or misread."""
+    is_array = isinstance(X, np.ndarray) and X.dtype.kind in "Mm" or hasattr(X, "to")
+    return is_array or np.ma.isMaskedArray(X) or column_names(X) is not None
 
 
 def _is_plain(array: Any, axes: int) -> bool:
@@ -65,44 +65,56 @@ class _Estimator(BaseEstimator):
     def log_marginal_likelihood_value_(self) -> float:
         return float(self.result_.log_marginal_likelihood)
 
-    def _training_set(self, X: Any, y: Any, **checks: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Checks X and y, and records the features."""
-        checked = X, y
-        if not (_is_plain(X, 2) and _is_plain(y, 1) and len(X) == len(y)):
-            checked = check_X_y(_numbers(X), y, dtype=_FLOATS, estimator=self, **checks)
+    def _training_set(self, X: Any, y: Any, **checks: Any) -> tuple[np.ndarray, Any, Any, Any]:
+        """Checks X and y, and records the features. It also gives any mask, and the schema."""
+        points, values, mask, schema = X, y, None, None
+        if np.ma.isMaskedArray(y) or hasattr(y, "unmasked"):
+            mask = ~np.ma.getmaskarray(np.ma.array(np.zeros(y.shape), mask=y.mask))
+            values = np.array(getattr(y, "unmasked", y))
+            values[~mask] = values[mask][0]
+        if _is_labelled(X):
+            require_aligned(X=X, y=y)
+            points, inputs = read(X, "X", Columns(), is_new=True)
+            schema = Schema(inputs)
+        if not (_is_plain(points, 2) and _is_plain(values, 1) and len(points) == len(values)):
+            points, values = check_X_y(points, values, dtype=_FLOATS, estimator=self, **checks)
         validate_data(self, X, y, skip_check_array=True)
-        return checked
+        return points, values, mask, schema
 
     def _test_points(self, X: Any) -> np.ndarray:
-        """Checks X against the recorded features."""
-        width = None if hasattr(self, "feature_names_in_") else getattr(self, "n_features_in_", 0)
-        if _is_plain(X, 2) and X.shape[1] == width:
+        """Checks X against the recorded features, and gives it in the model's own numbers."""
+        is_plain = hasattr(self, "result_") and self.posterior_.schema is None
+        if is_plain and _is_plain(X, 2) and X.shape[1] == self.posterior_.data.X.shape[1]:
             return X
         check_is_fitted(self)
-        points = check_array(_numbers(X), dtype=_FLOATS, ensure_all_finite=False, estimator=self)
+        if not _is_labelled(X):
+            dtype: Any = _FLOATS if is_plain else None
+            X = check_array(X, dtype=dtype, ensure_all_finite=False, estimator=self)
         validate_data(self, X, reset=False, skip_check_array=True)
-        assert_all_finite(points, input_name="X")  # Last, since wrong names may be the cause.
-        return points
+        points = read(X, "X", (self.posterior_.schema or Schema()).inputs, is_new=False)[0]
+        return check_array(points, dtype=_FLOATS, estimator=self, input_name="X")
 
     def _learn(
-        self, X: np.ndarray, y: np.ndarray, y_var: Any = None, **model: Any
+        self, X: np.ndarray, y: np.ndarray, mask: Any, y_var: Any = None, **model: Any
     ) -> Fit | Posterior:
         """Tunes a `GP` with these further arguments, or only conditions it."""
         if self.solver is not None:
             model["solver"] = self.solver
         gp = GP(kernels.Matern52() if self.kernel is None else self.kernel, **model)
-        names = tuple(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None
         if not self.optimize:
             rows = padded_size(len(X))
             if any(slot.mark.unset for slot in slots(gp)):
                 more = _padded(X)
-                gp = initialize(gp, more, _padded(y), mask=np.arange(len(more)) < len(X))
-            return evolve(posterior(gp, X, y, y_var=y_var, capacity=rows), columns=names)
+                seen = np.arange(len(more)) < len(X)
+                seen = seen if mask is None else (_padded(mask).T & seen).T
+                gp = initialize(gp, encoded(more), _padded(y), mask=seen)
+            return posterior(gp, encoded(X), y, y_var=y_var, mask=mask, capacity=rows)
         fit = optimize_hyperparams(
             gp,
-            X,
+            encoded(X),
             y,
             y_var=y_var,
+            mask=mask,
             max_steps=self.max_steps,
             restarts=self.restarts,
             key=_key(self.random_state) if self.restarts else None,
@@ -112,7 +124,7 @@ class _Estimator(BaseEstimator):
         if not fit.converged:
             message = f"Tuning stopped with the status {fit.status!r}, before it converged."
             warnings.warn(message, ConvergenceWarning, stacklevel=4)
-        return evolve(fit, posterior=evolve(fit.posterior, columns=names))
+        return fit
 
 
 class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
@@ -163,9 +175,9 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
 
     def fit(self, X: Any, y: Any, y_var: Any = None) -> Self:
         """Fits X of shape `(n, d)` to y of shape `(n,)` or `(n, p)`, with known noise `y_var`."""
-        X, y = self._training_set(X, y, multi_output=True, y_numeric=True)
-        model = {"noise_variance": self.noise_variance, "mean": self.mean}
-        self.result_ = self._learn(X, y, y_var, **model)
+        X, y, mask, schema = self._training_set(X, y, multi_output=True, y_numeric=True)
+        model = {"noise_variance": self.noise_variance, "mean": self.mean, "schema": schema}
+        self.result_ = self._learn(X, y, mask, y_var, **model)
         return self
 
     def predict(
@@ -186,7 +198,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         if return_std and return_cov:
             raise ValueError("Ask for at most one of return_std and return_cov.")
         X = self._test_points(X)
-        points, rows = _padded(X), slice(len(X))
+        points, rows = encoded(_padded(X)), slice(len(X))
         if not (return_std or return_cov):
             return np.array(self.posterior_.mean(points))[rows]
         found = self.posterior_.predict(points, full_cov=return_cov, include_noise=include_noise)
@@ -195,7 +207,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
 
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
         """Joint draws of the latent function, of shape `(m, n_samples)` or `(m, p, n_samples)`."""
-        draws = self.posterior_.sample(_key(random_state), self._test_points(X), n_samples)
+        draws = self.posterior_.sample(_key(random_state), encoded(self._test_points(X)), n_samples)
         return np.moveaxis(np.array(draws), 0, -1)
 
 
@@ -233,14 +245,14 @@ class GPClassifier(ClassifierMixin, _Estimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Fits X of shape `(n, d)` to n labels of any type."""
-        X, y = self._training_set(X, y)
+        X, y, mask, schema = self._training_set(X, y)
         check_classification_targets(y)
         classes, codes = np.unique(y, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"y has only one class, {classes[0]!r}. At least two are needed.")
         likelihood = Bernoulli() if len(classes) == 2 else Categorical(len(classes))
         model = {"mean": self.mean, "likelihood": likelihood, "inference": self.inference}
-        self.classes_, self.result_ = classes, self._learn(X, codes, **model)
+        self.classes_, self.result_ = classes, self._learn(X, codes, mask, schema=schema, **model)
         return self
 
     @property
@@ -250,7 +262,7 @@ class GPClassifier(ClassifierMixin, _Estimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each class, averaged over the latent functions, as `(m, classes)`."""
         X = self._test_points(X)
-        found = np.array(self.posterior_.predict_observation(_padded(X)).mean)[: len(X)]
+        found = np.array(self.posterior_.predict_observation(encoded(_padded(X))).mean)[: len(X)]
         return np.c_[1 - found, found] if found.ndim == 1 else found
 
     def predict(self, X: Any) -> np.ndarray:

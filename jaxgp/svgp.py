@@ -18,7 +18,7 @@ from jaxgp.inference.evidence import require_success
 from jaxgp.inference.minibatch import InducingValues as State
 from jaxgp.inference.posterior import Posterior, from_values, placed
 from jaxgp.likelihoods.base import new_arguments
-from jaxgp.model import GP, admit, smaller
+from jaxgp.model import GP, admit_table, smaller
 from jaxgp.parameters import slots
 from jaxgp.precision import program
 
@@ -35,7 +35,7 @@ def _admit(gp: GP, X: Any, y: Any, y_var: Any = None, mask: Any = None, **given:
             )
         if given:
             arguments = new_arguments(gp.likelihood, given, required=True)
-    return admit(gp, X, y, y_var, mask, arguments)
+    return admit_table(gp, X, y, y_var, mask, arguments)
 
 
 def _scale(num_data: Any, data: Data) -> Any:
@@ -49,7 +49,7 @@ def _scale(num_data: Any, data: Data) -> Any:
 
 def init(gp: GP, X: ArrayLike, y: ArrayLike, **rows: ArrayLike) -> State:
     """A first state, from one batch. It is a pytree of O(m²) numbers for each latent function."""
-    model, data = _admit(gp, X, y, **rows)
+    model, data, _ = _admit(gp, X, y, **rows)
     return programs.first_values(data.X.dtype, model, data)
 
 
@@ -75,7 +75,7 @@ def elbo(
     >>> np.allclose(bound, jaxgp.log_marginal_likelihood(gp, X, np.sin(X)))
     True
     """
-    model, data = _admit(gp, X, y, **rows)
+    model, data, _ = _admit(gp, X, y, **rows)
     value = _elbo(data.X.dtype, model, state, data, _scale(num_data, data), given=(X, y))
     require_success(gp, value)
     return value
@@ -104,7 +104,7 @@ def natural_step(
     The state forgets a share `rate` of what it knew, so it averages over about 1 / rate batches.
     By default that is enough to hold 8 m √p rows, for p latent functions, and is at most 0.2.
     """
-    model, data = _admit(gp, X, y, **rows)
+    model, data, _ = _admit(gp, X, y, **rows)
     rate = minibatch.usual_rate(len(data.X), state) if rate is None else rate
     if not arrays.is_traced(rate) and not 0 < rate <= 1:
         raise ValueError(f"rate must be above 0 and at most 1, but is {rate}.")
@@ -120,8 +120,8 @@ def posterior(
     state. That is two passes with Gaussian noise, and a few more otherwise. Without it, one pass
     finds the ELBO, and predictions are the state's own.
     """
-    model, data = _admit(gp, X, y, **rows)
+    model, data, schema = _admit(gp, X, y, **rows)
     parts = model, code_of(gp), placed(data), state
-    result = from_values(*parts, arrays.column_names(X), (X, y), refine=refine)
+    result = from_values(*parts, schema, (X, y), refine=refine)
     require_success(gp, result.solution.evidence)
     return result

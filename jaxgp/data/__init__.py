@@ -2,5 +2,15 @@
 
 from jaxgp.data.arrays import as_points, as_real, column_names
 from jaxgp.data.rows import Data, padded_size
+from jaxgp.data.schema import Column, Columns, Schema
 
-__all__ = ["Data", "as_points", "as_real", "column_names", "padded_size"]
+__all__ = [
+    "Column",
+    "Columns",
+    "Data",
+    "Schema",
+    "as_points",
+    "as_real",
+    "column_names",
+    "padded_size",
+]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxgp.data import frames
 from jaxgp.precision import to_host
 
 # Concrete values stay in NumPy until a compiled program takes them; traced ones are JAX arrays.
@@ -23,31 +24,22 @@ def is_traced(*trees: Any) -> bool:
 
 
 def column_names(value: Any) -> tuple[str, ...] | None:
-    """The names of a data frame's columns."""
-    if type(value).__name__ == "LazyFrame":
-        raise TypeError("A LazyFrame has no values yet. Pass frame.collect().")
-    return tuple(map(str, value.columns)) if hasattr(value, "columns") else None
+    """The names of a table's columns."""
+    table = frames.columns_of(value)
+    return None if table is None else tuple(table)
 
 
-def in_order(X: Any, columns: tuple[str, ...] | None) -> Any:
-    """A data frame, or one row of a pandas frame, with its columns in the order of another's."""
-    if columns is None:
-        return X
-    labels = list(getattr(X, "columns", ()))
-    if not labels and hasattr(X, "iloc") and len(X) == len(columns) > 1:
-        labels = list(X.index) if set(map(str, X.index)) & set(columns) else []
-    names = tuple(map(str, labels))
-    if not names or names == columns:
-        return X
-    if not set(columns) <= set(names):
-        raise ValueError(f"X has the columns {names}, but the model was fitted on {columns}.")
-    return X[[labels[names.index(name)] for name in columns]]
+def is_missing(item: Any) -> bool:
+    """Whether one element of an array of Python objects is."""
+    is_nan = isinstance(item, float) and math.isnan(item)
+    return item is None or is_nan or type(item).__name__ in ("NAType", "NaTType")
 
 
 def _number(item: Any, name: str) -> float:
     """One element of an array of Python objects."""
-    if item is None or type(item).__name__ in ("NAType", "NaTType"):
+    if is_missing(item):
         return np.nan
+    item = item.to_timestamp() if hasattr(item, "to_timestamp") else item
     if isinstance(item, datetime.datetime) and item.tzinfo is not None:
         return item.timestamp() / 86400
     if isinstance(item, datetime.date | np.datetime64):
@@ -65,15 +57,13 @@ def as_real(value: Any, name: str) -> AnyArray:
         array: AnyArray = value
     elif isinstance(value, jax.Array):
         array = to_host(value)
-    elif isinstance(value, np.ma.MaskedArray):
-        array = np.where(value.mask, np.nan, as_real(value.data, name))
-    elif names := column_names(value):
-        if len(set(names)) < len(names):
-            raise ValueError(f"{name} has repeated column names: {names}. Rename them.")
-        array = np.stack([as_real(value[c], f"{name}[{c!r}]") for c in value.columns], axis=1)
+    elif (parts := frames.split_mask(value))[1] is not None:
+        array = np.where(parts[1], np.nan, as_real(parts[0], name))
+    elif table := frames.columns_of(value):
+        array = np.stack([as_real(c, f"{name}[{key!r}]") for key, c in table.items()], axis=1)
     else:
         try:
-            array = np.asarray(value)
+            array = np.asarray(frames.as_array(getattr(value, "magnitude", value)))
         except jax.errors.TracerArrayConversionError:
             array = jnp.asarray(value)
         except ValueError as error:

@@ -49,6 +49,7 @@ class Scales(NamedTuple):
         shares: Each output's variance, over their mean.
         level: The centre and the deviation of the outputs.
         guess: The idea being followed.
+        is_isotropic: Whether the columns are one space, in which an unset value is one number.
     """
 
     X: Array
@@ -58,6 +59,7 @@ class Scales(NamedTuple):
     shares: Array
     level: Typical
     guess: Guess
+    is_isotropic: bool = False
 
     def dimension(self) -> Array:
         """How many columns vary, or 1 if none does."""

@@ -55,7 +55,7 @@ def _density(joint: LogJointDensity, white: Array) -> Array:
 @program(advise=lambda *_: "It is dense whatever the solver, so use fewer rows.")
 def _factorised(gp: GP, data: Data) -> LogJointDensity:
     def factor(output: Array) -> Array:
-        kernel, X = stacked(gp.kernel.for_output(output), data.cleaned().X)
+        kernel, X = stacked(gp.full_kernel.for_output(output), data.cleaned().X)
         prior = Problem(kernel, X, X[:, :0], jnp.zeros_like(X[:, 0]), None)
         return cholesky(prior.covariance(unwrap=False))[0]
 

@@ -156,7 +156,8 @@ class Layout(Module):
 
     def predict(self, state: State, query: Query) -> Moments:
         """The mean `(m, p)`, with the variances or the covariance."""
-        asked, m = query._replace(X=self.points(query.X)), len(query.X)
+        asked = query._replace(X=self.points(query.X))
+        m = len(query.X if query.weights is None else query.weights)
         mean, spread = self.each(lambda problem, state: state.predict(problem, asked), state)
         return self.gather(mean, m), self.gather(spread, *[m] * (1 + query.full_cov))
 
@@ -227,8 +228,13 @@ class Stacked(Layout):
         return stack_rows(X, self.residual.shape[1])
 
     def predict(self, state: State, query: Query) -> Moments:
-        mean, spread = state.predict(self.problem(), query._replace(X=self.points(query.X)))
-        mean = self.gather(mean, len(query.X))
+        asked, count = query._replace(X=self.points(query.X)), len(query.X)
+        if query.weights is not None:  # Each set gives a sum for each output.
+            (count, size), outputs = query.weights.shape, self.residual.shape[1]
+            rows = asked.X.reshape(count, size, outputs, -1).swapaxes(1, 2).reshape(asked.X.shape)
+            asked = asked._replace(X=rows, weights=query.weights.repeat(outputs, axis=0))
+        mean, spread = state.predict(self.problem(), asked)
+        mean = self.gather(mean, count)
         return mean, spread.reshape(mean.shape * (1 + query.full_cov))
 
 

@@ -11,10 +11,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxgp.data import Data, arrays, padded_size, rounding
-from jaxgp.data.door import as_arguments, locate, require_shape
+from jaxgp.data import Data, Schema, arrays, padded_size, rounding
+from jaxgp.data.door import Table, as_arguments, locate, require_shape, tabulate
+from jaxgp.data.frames import require_aligned
+from jaxgp.data.groups import as_sets
 from jaxgp.data.padding import at_shared_size, on_host
-from jaxgp.functions import Code, code_of, frozen, thawed
+from jaxgp.functions import Code, bound, code_of, frozen, thawed
 from jaxgp.inference import programs
 from jaxgp.inference.evidence import has_failed, require_success
 from jaxgp.inference.minibatch import InducingValues
@@ -24,7 +26,7 @@ from jaxgp.kernels.base import terms
 from jaxgp.kernels.derivatives import require_smooth, too_rough
 from jaxgp.likelihoods.base import new_arguments
 from jaxgp.linalg import boundary, meshes
-from jaxgp.model import GP, admit, checked, count, surveyed
+from jaxgp.model import GP, admit_table, checked, count, surveyed
 from jaxgp.modules import Module, assemble, evolve, pytree_method
 from jaxgp.parameters import as_given
 from jaxgp.precision import Program, exemplar, for_caller, has_x64, is_bare, on_device, to_host
@@ -65,13 +67,13 @@ class Posterior(Conditioned):
         data: The observations, followed by any spare rows.
         solution: The solver's factorisation, and any sites.
         used: How many rows are in use, or None if there are no spare ones.
-        columns: The names of the columns, if X was a data frame.
+        schema: The names, units and levels of the columns, unless X and y were plain arrays.
         exemplar: An empty array of the data's kind, JAX or NumPy, for calls that are given none.
         code: The user's own functions and priors.
     """
 
     used: Array | None = None
-    columns: tuple[str, ...] | None = eqx.field(static=True, default=None)
+    schema: Schema | None = eqx.field(static=True, default=None)
     exemplar: Any = None
     code: Code = eqx.field(static=True, default=())
 
@@ -89,6 +91,7 @@ class Posterior(Conditioned):
         minibatches also needs its `solution.values`.
         """
         dtype, X, mask = gp.compute_dtype, data.X, data.mask
+        schema = gp.schema or (Schema.named(columns) if columns else None)
         if X.ndim == 2:
             X = rounding.cast_points(X, dtype, "X", None if mask is None else mask.any(axis=1))
         data = jax.tree.map(lambda a: rounding.cast(a, dtype), evolve(data, X=X, mask=None))
@@ -96,19 +99,24 @@ class Posterior(Conditioned):
         for _ in X.shape[:-2]:
             freeze = jax.vmap(freeze)
         with jax.enable_x64(has_x64(dtype)):
-            model = freeze(gp)
+            model = evolve(freeze(gp), schema=schema and schema.anonymous())
         parts = model, code_of(gp), evolve(data, mask=mask)
         if values is None:
-            result = condition(*parts, None, None, columns, ())
+            result = condition(*parts, None, None, schema, ())
         else:
-            result = from_values(*parts[:2], placed(parts[2]), values, columns, ())
+            result = from_values(*parts[:2], placed(parts[2]), values, schema, ())
         require_success(gp, result.solution.evidence)
         return evolve(result, used=None if size is None else jnp.asarray(size))
 
     @property
     def gp(self) -> GP:
         """The model."""
-        return as_given(thawed(self.prior, self.code))
+        return evolve(as_given(thawed(self.prior, self.code)), schema=self.schema)
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The names of X's columns, if it was a table."""
+        return self.schema.inputs.names if self.schema else None
 
     @property
     def jitter(self) -> Array:
@@ -175,7 +183,14 @@ class Posterior(Conditioned):
     def _locate(self, X: ArrayLike | None) -> Array:
         if self.data.X.ndim > 2:
             raise ValueError("This is a batch of posteriors. Call it under jax.vmap.")
-        return self._in_use(self.data.X) if X is None else locate(X, self.data, self.columns)
+        if X is None:
+            return self._in_use(self.data.X)
+        points = locate(X, self.data, self.schema)
+        self._require_usable(points, None)
+        return points
+
+    def _require_usable(self, X: Array, mask: Array | None) -> None:
+        bound(self.prior, (self.schema or Schema()).inputs, X, mask)
 
     def _in_use(self, rows: Array) -> Array:
         """Drops the spare rows, unless their number is traced."""
@@ -206,23 +221,25 @@ class Posterior(Conditioned):
 
     def _observe(self, X: Any, y: Any, y_var: Any, mask: Any, arguments: dict) -> Data:
         """New rows, checked against the old. One row may be given without its axis."""
-        points, y = arrays.as_real(arrays.in_order(X, self.columns), "X"), arrays.as_real(y, "y")
+        given = X, y
+        points, y, y_var, mask, schema = tabulate(X, y, y_var, mask, self.schema, is_new=False)
         is_one_row = y.ndim == (self.data.y.shape[1] > 1) and points.ndim < 2
         is_one_row |= y.ndim == (self.data.y.shape[1] > 1) and points.shape == self.data.shape
         if is_one_row and (y.ndim == 0 or points.size == self.data.X.shape[1]):
             points, y = points.reshape(1, -1), y[None]
             y_var, mask = (
-                None if given is None else arrays.as_real(given, name).reshape(1, -1)
-                for name, given in (("y_var", y_var), ("mask", mask))
+                None if value is None else arrays.as_real(value, name).reshape(1, -1)
+                for name, value in (("y_var", y_var), ("mask", mask))
             )
         arguments = new_arguments(self.prior.likelihood, arguments, required=True)
-        new = checked(self.prior, points, y, y_var, mask, arguments)
+        new = checked(self.prior, Table(points, y, y_var, mask, schema), given, arguments)
         require_shape(new.shape, self.data)
         for name, ours, theirs in (("X", self.data.X, new.X), ("y", self.data.y, new.y)):
             if ours.shape[1] != theirs.shape[1]:
                 raise ValueError(
                     f"{name} has {theirs.shape[1]} columns, but the posterior has {ours.shape[1]}."
                 )
+        self._require_usable(new.X, new.mask)
         return evolve(new, shape=self.data.shape)
 
     @_by_rows
@@ -300,6 +317,33 @@ class Posterior(Conditioned):
         if not self.prior.solver.cost.iterates and has_failed(result.variance):
             raise too_rough(self.prior.kernel)
         return self._checked(result)
+
+    @pytree_method
+    def total(self, X: ArrayLike, *, groups: Any = None, weights: Any = None) -> Prediction:
+        """The mean and variance of Σᵢ wᵢ f(xᵢ), in one solve and with no `(m, m)` array.
+
+        Args:
+            X: The points.
+            groups: A label for each. There is then a result for each label, in sorted order.
+            weights: One for each point, such as its area. By default 1.
+
+        >>> gp = jaxgp.GP(kernels.RBF(), noise_variance=1.0)
+        >>> [a.item() for a in jaxgp.posterior(gp, [99.0], [0.0]).total([0, 0, 50])]
+        [0.0, 5.0]
+        """
+        return self._sums(X, groups, weights, normalise=False)
+
+    @pytree_method
+    def average(self, X: ArrayLike, *, groups: Any = None, weights: Any = None) -> Prediction:
+        """`total`, with each group's weights scaled to add up to 1: block kriging."""
+        return self._sums(X, groups, weights, normalise=True)
+
+    def _sums(self, X: ArrayLike, groups: Any, weights: Any, *, normalise: bool) -> Prediction:
+        require_aligned(X=X, groups=groups, weights=weights)
+        points = self._locate(X)
+        sets = as_sets(groups, weights, len(points), normalise=normalise)
+        found = self._checked(self._run(programs.sums, points, *sets, given=(X,)))
+        return Prediction(*(part[0] for part in found)) if groups is None else found
 
     def weights(self) -> Prediction:
         """With `WeightSpace`, the mean `(h,)` and covariance `(h, h)` of the features' weights."""
@@ -404,7 +448,7 @@ def condition(
     data: Data,
     used: int | None,
     capacity: int | None,
-    columns: tuple[str, ...] | None,
+    schema: Schema | None,
     given: tuple,
 ) -> Posterior:
     """`posterior` for a frozen model and checked data, or a batch. A failure leaves NaN in it."""
@@ -413,7 +457,7 @@ def condition(
         data.X.dtype, gp, data, size, int(capacity or data.X.shape[-2])
     )
     kind = exemplar(data.X.shape[:-2], *given)
-    return assemble(Posterior, **vars(found), used=size, columns=columns, exemplar=kind, code=code)
+    return assemble(Posterior, **vars(found), used=size, schema=schema, exemplar=kind, code=code)
 
 
 def placed(data: Data) -> Data:
@@ -431,14 +475,14 @@ def from_values(
     code: Code,
     data: Data,
     values: InducingValues,
-    columns: tuple[str, ...] | None,
+    schema: Schema | None,
     given: tuple,
     *,
     refine: bool = False,
 ) -> Posterior:
     """`condition`, for `placed` data and the posterior of the inducing values."""
     prior, solution = programs.from_values(gp.compute_dtype, gp, data, values, refine)
-    fields = {"used": None, "columns": columns, "exemplar": exemplar((), *given), "code": code}
+    fields = {"used": None, "schema": schema, "exemplar": exemplar((), *given), "code": code}
     return assemble(Posterior, prior=prior, data=data, solution=solution, **fields)
 
 
@@ -461,7 +505,7 @@ def posterior(
         mask: True where y is observed. What lies under a false entry has no effect.
         capacity: Room for this many rows, so that `update` changes no shape.
     """
-    (model, data), used = admit(gp, X, y, y_var, mask), None
+    (model, data, schema), used = admit_table(gp, X, y, y_var, mask), None
     if capacity is not None:
         used = len(data.X)
         if not isinstance(capacity, int | np.integer) or capacity < used:
@@ -470,6 +514,6 @@ def posterior(
             )
         if is_bare() and capacity <= 2**20:  # A solver may yet refuse a larger one.
             data = data.padded(capacity)
-    result = condition(model, code_of(gp), data, used, capacity, arrays.column_names(X), (X, y))
+    result = condition(model, code_of(gp), data, used, capacity, schema, (X, y))
     require_success(gp, result.solution.evidence)
     return result

@@ -42,7 +42,7 @@ def build_problem(gp: GP, data: Data) -> Layout:
     noise, residual = _noise(gp, data), data.y - gp.mean_at(data.X, outputs)
     residual = residual if data.mask is None else jnp.where(data.mask, residual, 0)
     residual = jnp.broadcast_to(residual, (len(residual), outputs))
-    fields = gp.solver, gp.kernel, data.X, residual, noise, data.mask
+    fields = gp.solver, gp.full_kernel, data.X, residual, noise, data.mask
     share_rows = gp.is_gaussian and data.observed().shape[1] == 1
     if described:
         is_even = data.y_var is None and not callable(gp.noise_variance)

@@ -108,11 +108,17 @@ def _prior_mean(model: Conditioned, X: Array) -> Array:
     return mean + _poison(model) + (found.shift(_basis(model, X)) if found else 0)
 
 
+def _weighted(weights: Array, values: Array) -> Array:
+    """Each set's weighted sum, of values with a row for each point."""
+    return einsum("gs,gsp->gp", weights, values.reshape(*weights.shape, -1))
+
+
 def _with_trend(model: Conditioned, query: Query) -> tuple[Array, Array, Array]:
     """`Trend.predict`. A term of the kernel has none of the trend itself."""
     found, basis = model.solution.trend, partial(_basis, model)
     assert found is not None
     h = basis(query.X) if query.column is None else along(basis, query.column)(query.X)
+    h = h if query.weights is None else jax.vmap(partial(_weighted, query.weights))(h)
     return found.predict(_regression(model), model.solution.state, query, h * (query.term is None))
 
 
@@ -167,6 +173,13 @@ def predict(model: Conditioned, X: Array, full_cov: bool, include_noise: bool) -
     else:
         covariance += jnp.eye(len(X), dtype=X.dtype)[..., None] * noise
     return _prediction(model, mean + _prior_mean(model, X), covariance)
+
+
+@Program
+def sums(model: Conditioned, X: Array, members: Array, weights: Array) -> Prediction:
+    X = X[members.ravel()]
+    prior = _weighted(weights, _prior_mean(model, X))
+    return _prediction(model, *_moments(model, Query(X, weights=weights), prior))
 
 
 @Program

@@ -1,5 +1,6 @@
 """What a kernel is, and the algebra that combines kernels."""
 
+import dataclasses
 import functools
 import math
 import operator
@@ -13,18 +14,20 @@ import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxgp.data import arrays
+from jaxgp.data import arrays, selection
 from jaxgp.data.door import as_inputs
 from jaxgp.data.scales import Scales
-from jaxgp.functions import frozen
+from jaxgp.data.schema import Column, Columns, read
+from jaxgp.functions import bound, frozen
 from jaxgp.kernels import shares
 from jaxgp.kernels.elementary import cosine
 from jaxgp.kernels.expansions import multiplied
 from jaxgp.kernels.state_space import StateSpaceModel
 from jaxgp.linalg.platforms import steered
 from jaxgp.linalg.primitives import spread
+from jaxgp.linalg.rows import moments
 from jaxgp.modules import evolve
-from jaxgp.parameters import Parameterized, Point, for_output, hyperparameter, prefixed
+from jaxgp.parameters import Parameterized, Point, for_output, hyperparameter, map_parts, prefixed
 from jaxgp.precision import Program, default_dtype
 
 
@@ -44,6 +47,8 @@ class Kernel(Parameterized):
     __array_ufunc__: ClassVar[None] = None
     # Whether `diagonal` has a part that `cross` lacks, even at a repeated point.
     is_white: ClassVar[bool] = False
+    # Whether it sees a category as indicators, as any kernel with per-column values does.
+    takes_indicators: ClassVar[bool] = False
 
     def pair(self, x: Float[Array, " d"], z: Float[Array, " d"]) -> Float[Array, ""]:
         """k(x, z)."""
@@ -87,7 +92,8 @@ class Kernel(Parameterized):
         """The kernel of one column as a linear state-space model, over steps of `lag`."""
         raise TypeError(
             f"StateSpace cannot use {self!r}. It takes Matern12, Matern32, Matern52, SHO, Cosine, "
-            "Periodic, Constant, White, and their sums and products. Use those, or solvers.Dense()."
+            "Periodic, Constant, White, Linear, Categorical, Coregion, and their sums and "
+            "products. Use those, or solvers.Dense()."
         )
 
     @property
@@ -98,6 +104,14 @@ class Kernel(Parameterized):
     def couplings(self, columns: tuple[int, ...]) -> list[tuple[int, ...]]:
         """It is a product of factors, each on one of these groups of the columns that it sees."""
         return [columns]
+
+    def globes(self, columns: tuple[int, ...]) -> set[tuple[int, ...]]:
+        """The pairs, among the columns that it sees, that it takes as longitude and latitude."""
+        return set()
+
+    def with_indicators(self, X: Array, Z: Array, counts: tuple[int, ...]) -> Array | None:
+        """`cross` on categories, if it has a quicker way to that than by their indicators."""
+        return None
 
     def function_scales(
         self, centre: Array, deviation: Array, widths: Array
@@ -123,9 +137,11 @@ class Kernel(Parameterized):
         >>> kernels.Linear().gram([1, 2]).tolist()
         [[1.0, 2.0], [2.0, 4.0]]
         """
-        Z = arrays.in_order(Z, arrays.column_names(X))
-        points = _alike(X) if Z is None else _alike(X, Z)
-        kernel = frozen(self, points[0].shape[1:], default_dtype())
+        first, columns = read(X, "X", Columns(), is_new=True)
+        others = [] if Z is None else [read(Z, "X", columns, is_new=False)[0]]
+        points = arrays.beside(_alike(first, *others), X, Z)
+        kernel = bound(self, columns, flat_points(self, points[0]), None)
+        kernel = frozen(kernel.with_levels(columns.counts()), points[0].shape[1:], default_dtype())
         points = [flat_points(self, each) for each in points]
         return _gram(default_dtype(), kernel, *points, given=(X, Z))
 
@@ -133,14 +149,22 @@ class Kernel(Parameterized):
         """The kernel of one output, where a fit has given each its own values."""
         return for_output(self, index)
 
-    def on(self, columns: int | slice | Sequence[int]) -> "Kernel":
-        """This kernel on some columns of X alone, given by position."""
+    def with_levels(self, counts: tuple[int, ...]) -> "Kernel":
+        """The kernel to compute with, where columns with these counts of levels are categories."""
+        if not any(counts):
+            return self
+        if self.takes_indicators or any(
+            f.metadata.get("per_column") for f in dataclasses.fields(self)
+        ):
+            return OneHot(self, counts)
+        return map_parts(lambda p: p.with_levels(counts) if isinstance(p, Kernel) else p, self)
+
+    def on(self, columns: int | str | slice | Sequence[int | str]) -> "Kernel":
+        """This kernel on some columns of X alone, given by position or by name."""
         if isinstance(columns, slice):
             return On(self, (columns.start, columns.stop, columns.step), is_slice=True)
-        index = np.atleast_1d(columns)
-        if index.dtype.kind not in "iu" or index.ndim != 1 or not index.size:
-            raise TypeError(f"columns must be positions, as in [0, 2], but is {columns!r}.")
-        return On(self, tuple(index.tolist()))
+        chosen = selection.as_chosen(columns)
+        return On(self, (), names=chosen) if selection.has_names(chosen) else On(self, chosen)
 
     def __add__(self, other: Any) -> "Kernel":
         return Sum(_operands(Sum, self, other))
@@ -278,6 +302,9 @@ class Combination(Kernel):
     def couplings(self, columns: tuple[int, ...]) -> list[tuple[int, ...]]:
         return [group for part in self.parts for group in part.couplings(columns)]
 
+    def globes(self, columns: tuple[int, ...]) -> set[tuple[int, ...]]:
+        return set().union(*(part.globes(columns) for part in self.parts))
+
     def _of_parts(self, divided: list[Scales]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for i, (part, scales) in enumerate(zip(self.parts, divided, strict=True)):
@@ -389,19 +416,99 @@ class Mapped(Kernel):
         return prefixed("kernel", self.kernel.starting_values(inner))
 
 
+class OneHot(Kernel):
+    """A kernel that sees each category as indicators, which share its per-column values.
+
+    They are 1 / √2, so that different levels are 1 apart.
+    """
+
+    kernel: Kernel
+    counts: tuple[int, ...] = eqx.field(static=True)
+
+    def _expanded(self, *sets: Array) -> tuple:
+        source = np.repeat(np.arange(len(self.counts)), np.maximum(self.counts, 1))
+        level = np.arange(len(source)) - np.searchsorted(source, source)
+        values = {
+            f.name: per_column(getattr(self.kernel, f.name), sets[0], f.name)[source]
+            for f in dataclasses.fields(self.kernel)
+            if f.metadata.get("per_column")
+        }
+
+        def indicators(X: Array) -> Array:
+            is_level = (jnp.round(X[:, source]) == level).astype(X.dtype)
+            return jnp.where(np.array(self.counts)[source] > 0, is_level * 0.5**0.5, X[:, source])
+
+        return evolve(self.kernel, **values), *map(indicators, sets)
+
+    def cross(self, X: Array, Z: Array) -> Array:
+        if (found := self.kernel.with_indicators(X, Z, self.counts)) is not None:
+            return found
+        kernel, *points = self._expanded(X, Z)
+        return kernel.cross(*points)
+
+    def diagonal(self, X: Array) -> Array:
+        kernel, points = self._expanded(X)
+        return kernel.diagonal(points)
+
+    def random_features(self, key: Array, X: Array, count: int) -> Array:
+        kernel, points = self._expanded(X)
+        return kernel.random_features(key, points, count)
+
+    def features(self, X: Array) -> tuple[Array, Array]:
+        kernel, points = self._expanded(X)
+        return kernel.features(points)
+
+    def starting_values(self, scales: Scales) -> dict[str, Any]:
+        """The kernel's own, for a category that spreads as much as two even levels do."""
+        centre, deviation = moments(scales.X, scales.observed[:, None])
+        even = (scales.X - centre) / jnp.where(deviation > 0, 2 * deviation, 1)
+        X = jnp.where(np.array(self.counts) > 0, even, scales.X)
+        return self.kernel.starting_values(scales._replace(X=X))
+
+    def __repr__(self) -> str:
+        return repr(self.kernel)
+
+
 class On(Mapped):
     """A kernel on chosen columns. Made by `Kernel.on`."""
 
     kernel: Kernel
     columns: tuple = eqx.field(static=True)
     is_slice: bool = eqx.field(static=True, default=False)
+    names: tuple | None = eqx.field(static=True, default=None)
+
+    @property
+    def needs_columns(self) -> bool:
+        return self.names is not None
+
+    def bound(self, columns: tuple[Column, ...], X: np.ndarray | None) -> Self:
+        own = self
+        if self.names:
+            own = evolve(self, columns=selection.resolved(self.names, columns, self.columns))
+        index = own.positions(len(columns))
+        inner = self.kernel.bound(
+            tuple(columns[i] for i in index), None if X is None else X[:, index]
+        )
+        return evolve(own, kernel=inner)
+
+    def with_levels(self, counts: tuple[int, ...]) -> Kernel:
+        if not any(counts):
+            return self
+        return evolve(
+            self,
+            kernel=self.kernel.with_levels(tuple(counts[i] for i in self.positions(len(counts)))),
+        )
 
     def positions(self, width: int) -> list[int]:
         """The chosen columns, among `width`."""
         chosen = range(width)[slice(*self.columns)] if self.is_slice else self.columns
-        if not chosen or not all(-width <= column < width for column in chosen):
-            raise ValueError(f"{self!r} asks for columns that X, with {width}, does not have.")
-        return [column % width for column in chosen]
+        return selection.positions(chosen, width, f"A kernel on {self._shown()}")
+
+    def globes(self, columns: tuple[int, ...]) -> set[tuple[int, ...]]:
+        return self.kernel.globes(tuple(columns[i] for i in self.positions(len(columns))))
+
+    def _shown(self) -> Any:
+        return slice(*self.columns) if self.is_slice else list(self.names or self.columns)
 
     def transform(self, X: Array) -> Array:
         return X[:, np.array(self.positions(X.shape[1]))]
@@ -418,8 +525,8 @@ class On(Mapped):
         return evolve(self, kernel=self.kernel.traced(inner))
 
     def modes(self, lag: Array, harmonics: int) -> list[StateSpaceModel]:
-        return self.kernel.modes(self.transform(lag[:, None])[:, 0], harmonics)
+        return self.kernel.modes(lag, harmonics)
 
     def __repr__(self) -> str:
         inner = f"({self.kernel!r})" if isinstance(self.kernel, Combination) else repr(self.kernel)
-        return f"{inner}.on({slice(*self.columns) if self.is_slice else list(self.columns)})"
+        return f"{inner}.on({self._shown()})"

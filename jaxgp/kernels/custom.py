@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax
 from jax import Array
 
+from jaxgp.data.schema import Column
 from jaxgp.functions import Function
 from jaxgp.kernels.base import Kernel, Mapped
 from jaxgp.modules import evolve
@@ -76,6 +77,12 @@ class Warp(Mapped):
     def f(self) -> Callable[..., Any]:
         """The function or module, with its current weights."""
         return self.function.callable
+
+    def bound(self, columns: tuple[Column, ...], X: Any) -> Self:
+        return self
+
+    def with_levels(self, counts: tuple[int, ...]) -> Kernel:
+        return self
 
     def transform(self, X: Array) -> Array:
         return jax.vmap(self.function)(X).reshape(len(X), -1)

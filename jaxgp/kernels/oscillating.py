@@ -1,7 +1,7 @@
 """Kernels with a period."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -135,6 +135,8 @@ class SHO(Stationary):
     variance · exp(-aτ) (cosh ητ + a sinh(ητ) / η). It rings if quality > ½, and is a Matérn 3/2
     at ½.
     """
+
+    takes_indicators: ClassVar[bool] = True
 
     period: Array = hyperparameter("period")
     quality: Array = hyperparameter("shape")

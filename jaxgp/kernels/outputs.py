@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgp.data.scales import Scales, Typical
+from jaxgp.data.scales import Scales
 from jaxgp.kernels.base import Constant, Kernel, Mapped, Product, Sum, terms, walk
+from jaxgp.kernels.categorical import Factored
 from jaxgp.kernels.derivatives import Derivatives, StackedDerivatives, split_labels
 from jaxgp.kernels.expansions import multiplied, signed_sums
 from jaxgp.linalg.primitives import inner
-from jaxgp.parameters import fixed, hyperparameter
-from jaxgp.precision import Program, cast_floats, default_dtype
+from jaxgp.parameters import fixed
+from jaxgp.precision import cast_floats
 
 
-class Coregion(Kernel):
+class Coregion(Factored):
     """The covariance between outputs, B = mixing · mixingᵀ + diag(variance).
 
     `Coregion(p) * kernel` is intrinsic coregionalisation, and a sum of such terms is the linear
@@ -33,10 +34,7 @@ class Coregion(Kernel):
     [[1.5, -2.0], [-2.0, 4.5]]
     """
 
-    outputs: int = eqx.field(static=True)
-    rank: int = eqx.field(static=True)
-    mixing: Array = hyperparameter("mixing")
-    variance: Array = hyperparameter("variance")
+    outputs: int = eqx.field(static=True, default=2)
 
     def __init__(
         self, outputs: int, rank: int | None = None, mixing: Any = None, variance: Any = None
@@ -51,38 +49,12 @@ class Coregion(Kernel):
         self.outputs, self.rank, self.variance = int(outputs), int(rank), variance
         self.mixing = fixed(0.0) if rank == 0 else mixing
 
-    def unset_shape(self, name: str) -> tuple[int, ...]:
-        return {"mixing": (self.outputs, self.rank), "variance": (self.outputs,)}[name]
-
-    def parts(self) -> tuple[Array, Array]:
-        """Vectors over the outputs, as columns, and the variances of their weights."""
-        shape = (self.outputs, self.rank)
-        if self.mixing.shape not in ((), shape) or self.variance.shape not in ((), shape[:1]):
-            raise ValueError(
-                f"Coregion needs mixing of shape {shape} and variance of shape {shape[:1]}, but "
-                f"they have shapes {self.mixing.shape} and {self.variance.shape}."
-            )
-        eye = jnp.eye(self.outputs, dtype=self.variance.dtype)
-        vectors = jnp.hstack([jnp.broadcast_to(self.mixing, shape), eye])
-        return vectors, jnp.append(jnp.ones(self.rank, eye.dtype), self.variance * eye.diagonal())
-
     @property
-    def matrix(self) -> Array:
-        """B."""
-        return _matrix(default_dtype(), self, given=())
-
-    def covariance(self) -> Array:
-        """`matrix`, within a program."""
-        vectors, variances = self.parts()
-        return inner(vectors * variances, vectors)
+    def size(self) -> int:
+        return self.outputs
 
     def starting_values(self, scales: Scales) -> dict[str, Any]:
-        """Half of each output's variance is shared, in patterns that differ so as to part."""
-        variances, order = scales.variance * scales.shares, np.arange(self.rank)
-        deviation = jnp.sqrt(variances)[:, None] * np.ones(self.rank, variances.dtype)
-        angles = np.pi * (np.arange(self.outputs)[:, None] + 0.25) * order / self.outputs
-        mixing = deviation * np.cos(angles) * 0.6 ** (order + 1)
-        return {"mixing": Typical(mixing, deviation), "variance": variances / 2}
+        return self.halved(scales.variance * scales.shares)
 
     def cross(self, X: Array, Z: Array) -> Array:
         raise TypeError(
@@ -91,14 +63,14 @@ class Coregion(Kernel):
         )
 
 
-_matrix = Program(Coregion.covariance)
-
-
 class Separable(Kernel):
     """B[i, j] · kernel(x, z), on the rows (x, i) and (z, j)."""
 
     coregion: Coregion
     kernel: Kernel
+
+    def globes(self, columns: tuple[int, ...]) -> set[tuple[int, ...]]:
+        return self.kernel.globes(columns[:-1])
 
     def cross(self, X: Array, Z: Array) -> Array:
         (X, i), (Z, j) = split_labels(X), split_labels(Z)

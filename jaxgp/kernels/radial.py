@@ -3,7 +3,7 @@
 import abc
 import math
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -32,6 +32,16 @@ class Radial(Stationary):
     def correlation(self, X: Array, Z: Array) -> Array:
         return self.profile(squared_distances(X, Z, per_column(self.lengthscale, X, "lengthscale")))
 
+    def with_indicators(self, X: Array, Z: Array, counts: tuple[int, ...]) -> Array:
+        lengthscale, numbers = per_column(self.lengthscale, X, "lengthscale"), np.equal(counts, 0)
+        squared: Any = sum(
+            (jnp.round(X[:, c, None]) != jnp.round(Z[:, c])) * lengthscale[c] ** -2
+            for c in np.flatnonzero(counts)
+        )
+        if numbers.any():
+            squared += squared_distances(X[:, numbers], Z[:, numbers], lengthscale[numbers])
+        return scalar(self.variance, "variance") * self.profile(squared)
+
     def mixture(self, uniform: Array) -> tuple[Array, Array] | None:
         """The profile as a mixture of RBFs: weighted draws of their inverse lengthscales."""
         return None
@@ -49,7 +59,7 @@ class Radial(Stationary):
         return self.wave(keys[2], angle, weight)
 
 
-def _gamma(uniform: Array, shape: Array | float) -> tuple[Array, Array]:
+def gamma_draws(uniform: Array, shape: Array | float) -> tuple[Array, Array]:
     """Weighted draws from the gamma distribution of mean 1, with extra ones near 0."""
     root = jnp.sqrt(shape)
     log_draw = jnp.log(1 + 6 / root + 8 / shape) + jnp.maximum(3 / shape, 4 / root) * jnp.log(
@@ -85,7 +95,7 @@ class RationalQuadratic(Radial):
         return jnp.exp(-alpha * log1p(squared * (0.5 / alpha)))
 
     def mixture(self, uniform: Array) -> tuple[Array, Array]:
-        precision, weight = _gamma(uniform, scalar(self.alpha, "alpha"))
+        precision, weight = gamma_draws(uniform, scalar(self.alpha, "alpha"))
         return jnp.sqrt(precision), weight
 
 
@@ -109,7 +119,13 @@ def _matern_jvp(order: int, primals: tuple, tangents: tuple) -> tuple[Array, Arr
     return _matern(order, t), slope * change
 
 
-class Matern(Radial):
+def matern_mixture(uniform: Array, smoothness: Array | float) -> tuple[Array, Array]:
+    """`Radial.mixture` for a Matérn kernel."""
+    squared_length, weight = gamma_draws(uniform, smoothness)
+    return jax.lax.rsqrt(squared_length + jnp.finfo(uniform.dtype).eps ** 2), weight
+
+
+class HalfInteger(Radial):
     """A Matérn kernel whose samples have `order` derivatives."""
 
     order: eqx.AbstractClassVar[int]
@@ -118,8 +134,7 @@ class Matern(Radial):
         return _matern(self.order, (2 * self.order + 1) * squared)
 
     def mixture(self, uniform: Array) -> tuple[Array, Array]:
-        squared_length, weight = _gamma(uniform, self.order + 0.5)
-        return jax.lax.rsqrt(squared_length + jnp.finfo(uniform.dtype).eps ** 2), weight
+        return matern_mixture(uniform, self.order + 0.5)
 
     def modes(self, lag: Array, harmonics: int) -> list[StateSpaceModel]:
         # The states are the value and its derivatives, orthonormalised. Dense data fixes each far
@@ -145,19 +160,19 @@ class Matern(Radial):
         return [StateSpaceModel(D[None], self.deviation * np.eye(1, size, dtype=lag.dtype))]
 
 
-class Matern12(Matern):
+class Matern12(HalfInteger):
     """Continuous but rough: variance · exp(-r)."""
 
     order: ClassVar[int] = 0
 
 
-class Matern32(Matern):
+class Matern32(HalfInteger):
     """Once differentiable: variance · (1 + √3 r) exp(-√3 r)."""
 
     order: ClassVar[int] = 1
 
 
-class Matern52(Matern):
+class Matern52(HalfInteger):
     """Twice differentiable: variance · (1 + √5 r + 5r²/3) exp(-√5 r)."""
 
     order: ClassVar[int] = 2

@@ -5,15 +5,19 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from jaxgp.kernels import Kernel
 from jaxgp.kernels.derivatives import along, derivative_variance
 from jaxgp.linalg.cholesky import draw
-from jaxgp.linalg.streaming import map_rows
+from jaxgp.linalg.primitives import matmul
+from jaxgp.linalg.products import product
+from jaxgp.linalg.streaming import accumulate, by_chunk_size, chunks, map_rows
 from jaxgp.modules import Module
 from jaxgp.solvers import paths
-from jaxgp.solvers.problem import Problem
+from jaxgp.solvers.problem import Covariance, Problem
 
 Moments = tuple[Array, Array]
 
@@ -26,12 +30,40 @@ class Query(NamedTuple):
         full_cov: Whether the covariance `(m, m)` is wanted, in place of the variances `(m,)`.
         term: The position of one term of the kernel's sum, or None for the whole function.
         column: The column along which to differentiate, or None for the function's values.
+        weights: Of shape `(g, s)`, if what is wanted is g weighted sums, each of s points in turn.
     """
 
     X: Array
     full_cov: bool = False
     term: int | None = None
     column: Array | None = None
+    weights: Array | None = None
+
+    def sets(self) -> tuple[Array, Array]:
+        """The points of each weighted sum, of shape `(g, s, d)`, and their weights."""
+        assert self.weights is not None
+        return self.X.reshape(*self.weights.shape, -1), self.weights
+
+    def _summed(self, kernel: Kernel, basis: Callable, moments: Callable, width: int) -> Moments:
+        points, weights = self.sets()
+
+        def of_set(index: Array) -> tuple[Array, Array]:
+            X, w = points[index], weights[index]
+
+            def run(size: int) -> Array:
+                def add(total: Array, item: tuple, _: None) -> Array:
+                    return total + matmul(item[1], basis(item[0]))
+
+                items = chunks(X, size), chunks(w, size, "constant")
+                return accumulate(add, jax.eval_shape(lambda: basis(X[:1])[0]), items, None, None)
+
+            moved = product(Covariance(kernel, X, 0 * w, None), w[None], None)[0]
+            return by_chunk_size(run, len(X), width, 8, 1), jnp.sum(w * moved)
+
+        least = min(512, 2**24 // width + 1)
+        return map_rows(
+            lambda i: moments(*lax.map(of_set, i)), jnp.arange(len(points)), width, least
+        )
 
     def project(self, problem: Problem, basis: Callable, moments: Callable, width: int) -> Moments:
         """The answer of a posterior that sees points through basis functions, a chunk at a time.
@@ -43,6 +75,8 @@ class Query(NamedTuple):
             width: How many functions there are.
         """
         kernel = problem.term(self.term)
+        if self.weights is not None:
+            return self._summed(kernel, basis, moments, width)
 
         def of_rows(X: Array) -> Moments:
             if self.column is not None:

@@ -23,7 +23,7 @@ from jaxgp import (
     solvers,
     svgp,
 )
-from jaxgp.extend import Data, Function, Marked, as_leaf, evolve
+from jaxgp.extend import Column, Columns, Data, Function, Marked, Schema, as_leaf, evolve
 
 
 class Tag(NamedTuple):
@@ -98,12 +98,19 @@ def _of_fit(fit: Fit) -> dict[str, Any]:
     return {"status": np.asarray(fit.status).tolist(), "history": fit.trace}
 
 
+def _on(kernel: kernels.Kernel, columns: Any, names: Any = None) -> kernels.Kernel:
+    return kernel.on(columns) if names is None else kernels.On(kernel, columns, names=names)
+
+
 def _of_columns(kernel: kernels.On) -> dict[str, Any]:
     return {"columns": slice(*kernel.columns) if kernel.is_slice else kernel.columns}
 
 
 TAGS = {
-    "GP": Tag(GP, "kernel noise_variance mean solver likelihood inference dtype", _model),
+    "GP": Tag(GP, "kernel noise_variance mean solver likelihood inference dtype schema", _model),
+    "Schema": Tag(Schema, "inputs outputs"),
+    "Columns": Tag(Columns, "each is_table"),
+    "Column": Tag(Column, "name kind unit levels"),
     "Laplace": Tag(Laplace),
     "Variational": Tag(Variational),
     "svgp.State": Tag(svgp.State, "order mean precision", _values),
@@ -125,6 +132,16 @@ TAGS = {
     "kernels.Matern32": Tag(kernels.Matern32, "lengthscale variance"),
     "kernels.Matern52": Tag(kernels.Matern52, "lengthscale variance"),
     "kernels.RationalQuadratic": Tag(kernels.RationalQuadratic, "lengthscale variance alpha"),
+    "kernels.Matern": Tag(kernels.Matern, "lengthscale variance smoothness"),
+    "kernels.Anisotropic": Tag(kernels.Anisotropic, "kernel angle"),
+    "kernels.Sphere": Tag(kernels.Sphere, "kernel"),
+    "kernels.ChangePoint": Tag(kernels.ChangePoint, "before after location width column"),
+    "kernels.Tanimoto": Tag(kernels.Tanimoto, "variance"),
+    "kernels.Categorical": Tag(
+        kernels.Categorical,
+        "levels rank mixing variance column",
+        lambda levels, rank, column: evolve(kernels.Categorical(levels, rank), column=column),
+    ),
     "kernels.Periodic": Tag(kernels.Periodic, "lengthscale variance period"),
     "kernels.Cosine": Tag(kernels.Cosine, "period variance"),
     "kernels.SHO": Tag(kernels.SHO, "period quality variance"),
@@ -139,12 +156,10 @@ TAGS = {
     "kernels.Derivatives": Tag(kernels.Derivatives, "kernel"),
     "kernels.Sum": Tag(kernels.Sum, "parts"),
     "kernels.Product": Tag(kernels.Product, "parts"),
-    "kernels.on": Tag(
-        kernels.On, "kernel columns", lambda kernel, columns: kernel.on(columns), _of_columns
-    ),
+    "kernels.on": Tag(kernels.On, "kernel columns names", _on, _of_columns),
     "kernels.from_function": Tag(kernels.FromFunction, "function"),
     "means.Constant": Tag(means.Constant, "value"),
-    "means.Linear": Tag(means.Linear, "slope intercept center columns"),
+    "means.Linear": Tag(means.Linear, "slope intercept center columns found"),
     "noise.Interpolated": Tag(noise.Interpolated, "knots column variance center span"),
     "likelihoods.Gaussian": Tag(likelihoods.Gaussian),
     "likelihoods.Bernoulli": Tag(likelihoods.Bernoulli),

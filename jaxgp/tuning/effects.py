@@ -26,7 +26,7 @@ def _effects(gp: GP, data: Data, part: str, deviation: Array) -> Array:
         return gp.mean_at(data.X, count_latents(gp, data)) / deviation
     X = data.X[:: -(-len(data.X) // _ROWS)]
     if part == "kernel":
-        kernel, rows = stacked(gp.kernel.for_output(0), X)
+        kernel, rows = stacked(gp.full_kernel.for_output(0), X)
         values = kernel.square(rows)
     else:
         values = gp.noise_at(X, data.y.shape[1])

@@ -42,7 +42,7 @@ def _floor(gp: GP, data: Data) -> Array:
     X, observed = data.X[:: -(-len(data.X) // _ROWS)], data.observed()
 
     def variances(output: Array) -> Array:
-        kernel, rows = stacked(gp.kernel.for_output(output), X)
+        kernel, rows = stacked(gp.full_kernel.for_output(output), X)
         return jnp.stack([kernel.diagonal(rows), kernel.white(rows)]).reshape(2, len(X), -1)
 
     found = jax.vmap(variances, out_axes=3)(jnp.arange(count_own_outputs(gp.kernel) or 1))

@@ -23,7 +23,7 @@ from jaxgp.inference.evidence import log_marginal_likelihood, require_success
 from jaxgp.inference.objectives import restricted_log_likelihood
 from jaxgp.inference.posterior import condition, from_values, placed
 from jaxgp.linalg import boundary
-from jaxgp.model import GP, admit, admit_tasks, smaller
+from jaxgp.model import GP, admit_table, admit_tasks, smaller
 from jaxgp.modules import evolve
 from jaxgp.parameters import show, slots
 from jaxgp.precision import Program, has_x64, is_bare, program, usual
@@ -252,7 +252,10 @@ def optimize_hyperparams(
     >>> round(fit.posterior.mean([np.pi / 2]).item(), 3)
     1.0
     """
-    (model, data), used = (admit_tasks if tasks else admit)(gp, X, y, y_var, mask), None
+    (model, data, schema), used = (
+        (admit_tasks if tasks else admit_table)(gp, X, y, y_var, mask),
+        None,
+    )
     objective = None if objective is log_marginal_likelihood else objective
     is_stochastic = objective is not None and takes_key(objective)
     optimizer = _ADAM if is_stochastic and optimizer is None else optimizer
@@ -294,7 +297,7 @@ def optimize_hyperparams(
         tuned = trend.marked(tuned)
     if objective is restricted_log_likelihood and trend.has_trend(tuned):
         tuned = programs.with_estimates(dtype, tuned, data)  # That objective leaves them be.
-    form = arrays.column_names(X), (X, y)
+    form = schema, (X, y)
     if values is None:
         result = condition(tuned, code, data, used, None, *form)
     else:

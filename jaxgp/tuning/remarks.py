@@ -1,16 +1,19 @@
 """What a fit's summary says in plain words, when there is cause to doubt it."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgp.data.schema import encoded
 from jaxgp.functions import is_guessed_positive
 from jaxgp.inference.posterior import Posterior
 from jaxgp.inference.problems import build_problem, observations_of
 from jaxgp.inference.programs import Conditioned, latent_moments
+from jaxgp.kernels.base import walk
 from jaxgp.kernels.columns import columns_seen
 from jaxgp.likelihoods.base import in_chunks
 from jaxgp.parameters import slots
@@ -104,7 +107,9 @@ def _has_pattern(posterior: Posterior) -> bool:
         return False
     points = data.X[rows] / np.where((spread := data.X[rows].std(axis=0)) > 0, spread, 1)
     pairs = rows[KDTree(points).query(points[:: -(-len(rows) // (4 * _ROWS))], 2)[1]]
-    means = np.asarray(posterior.mean(data.X[pairs.ravel()])).reshape(*pairs.shape, -1)[..., 0]
+    means = np.asarray(posterior.mean(encoded(data.X[pairs.ravel()]))).reshape(*pairs.shape, -1)[
+        ..., 0
+    ]
     residuals = data.y[pairs, 0] - means
     least = max(0.15, 5 / np.sqrt(len(pairs)))
     return bool(np.mean(residuals.prod(axis=1)) > least * np.mean(residuals**2))
@@ -120,6 +125,19 @@ def _unseen(posterior: Posterior) -> Iterator[str]:
     )
     arguments = {name: np.broadcast_to(a, seen.shape)[seen] for name, a in data.arguments.items()}
     yield from posterior.prior.likelihood.with_arguments(arguments).doubts(data.y[seen])
+
+
+def _ellipses(kernel: Any) -> Iterator[str]:
+    """A rotation in two columns, as a map's reader would have it."""
+    parts: Any = walk(kernel)
+    for part in parts:
+        sizes = [slot.value.size for slot in slots(part) if slot.mark.role == "length"]
+        if hasattr(part, "ellipse") and part.angle.size == 1 and sizes[:1] == [2]:
+            angle, longer, shorter = part.ellipse()
+            yield (
+                f"The range is {longer:.4g} along {angle:.1f}°, anticlockwise from the first "
+                f"column, and {shorter:.4g} across."
+            )
 
 
 def _coverage(posterior: Posterior) -> Iterator[str]:
@@ -153,6 +171,7 @@ def remarks(posterior: Posterior, table: list[Row], *, is_quick: bool) -> Iterat
         yield f"Far above the data's range, so the function is nearly flat or straight: {names}."
     yield from _undetermined(table, long)
     yield from _unseen(posterior)
+    yield from _ellipses(gp.kernel)
     if not is_single:
         return
     if advice := gp.likelihood.overdispersion:

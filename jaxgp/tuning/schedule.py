@@ -219,6 +219,8 @@ def _multistart(gp: GP, rows: int, columns: int, options: Options, is_cubic: boo
     starts = (*given, *range(FIRST_GUESS, FIRST_RESTART))
     if not gp.likelihood.has_noise and _count_scales(gp) == 1 and columns > 3:
         starts = (*given, FIRST_GUESS, FIRST_GUESS + USUAL)  # The others differ mostly in noise.
+    if all(slot.mark.role in ("variance", "noise", "level") for slot in slots(gp)):
+        starts = (*given, FIRST_GUESS, FIRST_GUESS + USUAL)  # The others would be the same.
     # Early values say little of where a start will end, so all get some steps.
     rounds = (
         ((len(starts), 6), (len(starts) * 2 // 3, 15))

@@ -19,6 +19,7 @@ from jaxgp.transforms import Builder, unconstrain
 # How far below and above its typical value a positive hyperparameter may go, as powers of ten.
 _RANGES = {
     "length": (-7, 6),
+    "width": (-7, 3),
     "period": (-7, 6),
     "shape": (-4, 6),
     "positive": (-15, 15),

@@ -13,11 +13,10 @@ from jaxgp.data import Data
 from jaxgp.data.scales import Guess, Scales, Typical
 from jaxgp.functions import code_of, thawed
 from jaxgp.inference.problems import build_problem, count_latents, prepared
-from jaxgp.kernels import Kernel
 from jaxgp.kernels.outputs import count_outputs, stacked
 from jaxgp.likelihoods.base import each
 from jaxgp.linalg.rows import moments, winsorised
-from jaxgp.model import GP, admit
+from jaxgp.model import GP, admit_table
 from jaxgp.modules import evolve
 from jaxgp.parameters import (
     Parameterized,
@@ -113,9 +112,10 @@ def _shaped(slot: Slot, found: Any, dtype: np.dtype) -> Typical:
     return Typical(value, unit)
 
 
-def _of_kernel(kernel: Kernel, scales: Scales) -> dict[str, Any]:
+def _of_kernel(gp: GP, scales: Scales) -> dict[str, Any]:
     """Its starting values. Those that are per output are for that output's variance."""
-    first, own = kernel.for_output(0), [slot.name for slot in slots(kernel) if slot.mark.per_output]
+    first = gp.full_kernel.for_output(0)
+    own = [slot.name for slot in slots(gp.kernel) if slot.mark.per_output]
 
     def of_output(share: Array) -> dict[str, Array]:
         found = first.starting_values(scales._replace(variance=share * scales.variance))
@@ -136,7 +136,7 @@ def typical_values(gp: GP, data: Data, guess: Guess) -> dict[str, Typical]:
     for name in ("noise_variance", "mean", "likelihood"):
         if isinstance(part := getattr(gp, name), Parameterized):
             found |= prefixed(name, part.starting_values(scales))
-    found |= prefixed("kernel", _of_kernel(gp.kernel, scales))
+    found |= prefixed("kernel", _of_kernel(gp, scales))
     return {
         slot.name: _shaped(slot, found[slot.name], data.X.dtype)
         for slot in slots(gp)
@@ -188,5 +188,6 @@ def initialize(gp: GP, X: ArrayLike, y: ArrayLike, *, mask: ArrayLike | None = N
     >>> jaxgp.initialize(jaxgp.GP(kernels.RBF()), [0, 20], [100, 106]).kernel
     RBF(lengthscale=10, variance=9)
     """
-    model, data = admit(gp, X, y, None, mask)
-    return as_given(thawed(initialized(data.X.dtype, for_outputs(model, data), data), code_of(gp)))
+    model, data, schema = admit_table(gp, X, y, None, mask)
+    start = initialized(data.X.dtype, for_outputs(model, data), data)
+    return evolve(as_given(thawed(start, code_of(gp))), schema=schema)

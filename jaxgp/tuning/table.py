@@ -106,6 +106,10 @@ def _entries(slot: Slot, columns: tuple[str, ...] | None) -> Iterator[tuple[str,
     axes = [list(map(str, range(size))) for size in shape]
     if columns and len(shape) == 1 + slot.mark.per_output and shape[-1] == len(columns):
         axes[-1] = [name if name.isprintable() else repr(name) for name in columns]
+    if levels := getattr(slot.owner, "levels", None):
+        axes[slot.mark.per_output] = [
+            text if (text := str(a)).isprintable() else repr(a) for a in levels
+        ]
     if slot.mark.per_output or slot.name in ("mean", "noise_variance"):
         axes[0] = [f"y{index}" for index in range(shape[0])]
     for index in np.ndindex(shape):

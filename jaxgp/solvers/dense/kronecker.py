@@ -72,7 +72,7 @@ class KroneckerState(KernelExpansion):
         return values.reshape(len(values), -1, p).swapaxes(1, 2).reshape(len(X), -1)
 
     def predict(self, problem: Problem, query: Query) -> Moments:
-        if query.full_cov or query.column is not None:
+        if query.full_cov or query.column is not None or query.weights is not None:
             return super().predict(problem, query)
         return self.mean(problem, query.X), _variances(self, problem, query.X)
 

@@ -51,7 +51,11 @@ class DenseState(KernelExpansion):
         return evolve(self, cholesky=self.cholesky.with_inverted_blocks(count))
 
     def predict(self, problem: Problem, query: Query) -> Moments:
-        return KernelExpansion.predict(self._for_solves(len(query.X)), problem, query)
+        return KernelExpansion.predict(
+            self._for_solves(len(query.X if query.weights is None else query.weights)),
+            problem,
+            query,
+        )
 
     def leave_one_out(self, problem: Problem) -> Moments:
         return KernelExpansion.leave_one_out(self._for_solves(len(problem.X)), problem)

@@ -61,7 +61,7 @@ class GridState(IterativeState):
 
     def predict(self, problem: Problem, query: Query) -> Moments:
         is_solved = self.solver.variance_tolerance or len(problem.X) <= _MOST_SOLVED
-        if is_solved or query.full_cov or query.term is not None or query.column is not None:
+        if is_solved or query.full_cov or any(part is not None for part in query[2:]):
             return super().predict(problem, query)
         around = self.solver.local(problem).around(problem, query.X)
         _, variance = krige(

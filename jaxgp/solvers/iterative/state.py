@@ -1,5 +1,6 @@
 """The posterior of an iterative solver, in which each variance is a solve of its own."""
 
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -62,7 +63,7 @@ def _explained_variances(state: "IterativeState", problem: Problem, cross: Array
 
 @_explained_variances.def_jvp
 def _explained_variances_jvp(primals: tuple, tangents: tuple) -> tuple:
-    value, change = eqx.filter_jvp(lambda *args: _explained(*args, 1), primals, tangents)
+    value, change = eqx.filter_jvp(partial(_explained, axes=1), primals, tangents)
     return value, jnp.zeros_like(value) if change is None else change
 
 

@@ -37,12 +37,23 @@ class Dynamics(eqx.Module):
 
 
 class Series(NamedTuple):
-    """Observations in time order: the time since the last, `(n, p)` values, noise, and a mask."""
+    """Observations in time order: the time since the last, `(n, p)` values, noise, and a mask.
+
+    A lag may be followed by that row's inputs, and then the last row's.
+    """
 
     lag: Array
     y: Array
     noise: Array
     mask: Array
+
+    def lags_backward(self) -> Array:
+        """Each row's step from the next."""
+        lag = jnp.roll(self.lag, -1, axis=0)
+        if lag.ndim == 1:
+            return lag
+        reached, _ = jnp.split(self.lag[:, 1:], 2, axis=1)
+        return jnp.c_[lag[:, :1], reached, jnp.roll(reached, -1, axis=0)]
 
 
 class Track(NamedTuple):
@@ -178,13 +189,13 @@ def lay_out(dynamics: Dynamics, series: Series, batch: int) -> Track:
     """The series as a batch of chunks."""
     lag, *rows = (_into_chunks(array, batch) for array in series)
     D = lax.map(jax.checkpoint(lambda lag: dynamics(lag).D, prevent_cse=False), lag)
-    _, H, damped = dynamics(lag[0, :1])
+    _, H, damped = dynamics(lag[0, ..., :1])
     return Track(H.reshape(1, -1, 1), damped, D, *rows)
 
 
 def in_chunks(function: Callable[[int], Any], dynamics: Dynamics, series: Series) -> Any:
     """`function(batch)`: enough chunks to fill the vector units, but not the cache."""
-    states = jax.eval_shape(lambda d, lag: d(lag).H, dynamics, series.lag[:1]).size
+    states = jax.eval_shape(lambda d, lag: d(lag.T).H, dynamics, series.lag[:1]).size
     n, outputs = series.y.shape
 
     def count(plan: Plan) -> int:

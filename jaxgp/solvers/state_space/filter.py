@@ -170,7 +170,7 @@ def run_filter(track: Track, summaries: Summary, keep: Callable) -> tuple[Filter
 def simulate(dynamics: Dynamics, lag: Array, key: Array, num: int) -> Array:
     """Draws from the prior, of shape `(n, num)`."""
     series, keys = (
-        Series(lag, jnp.zeros((len(lag), num), lag.dtype), lag, lag),
+        Series(lag, jnp.zeros((len(lag), num), lag.dtype), *jnp.zeros((2, len(lag)), lag.dtype)),
         jax.random.split(key),
     )
 

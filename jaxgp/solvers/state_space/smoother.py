@@ -147,7 +147,7 @@ def smoothed_moments(
     limit = math.sqrt(jnp.finfo(series.y.dtype).eps)
 
     def improve(best: tuple, backward: Array) -> tuple:
-        lag = jnp.where(backward, jnp.roll(series.lag, -1), series.lag)
+        lag = jnp.where(backward, series.lags_backward(), series.lag)
         turned = _reversed_if(backward, series._replace(lag=lag))
         mean, variance, filtered = _reversed_if(backward, smooth(dynamics, turned, probe)[:3])
         keep = backward & (best[2] <= filtered)

@@ -1,4 +1,7 @@
-"""The exact solver for one column, in O(n): the kernel as a linear state-space model."""
+"""The exact solver for a time series, in O(n): the kernel as a linear state-space model."""
+
+from functools import partial
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -30,6 +33,7 @@ from jaxgp.solvers.state import (
 from jaxgp.solvers.state_space.chunks import Dynamics, Series
 from jaxgp.solvers.state_space.density import log_density
 from jaxgp.solvers.state_space.filter import simulate
+from jaxgp.solvers.state_space.loadings import Reflected, is_loaded, time_column
 from jaxgp.solvers.state_space.smoother import Smoothed, smooth, smoothed_moments
 
 # Each row costs the square of this, and each chunk its cube.
@@ -57,12 +61,8 @@ class _Dynamics(Dynamics):
         return self(jnp.zeros(1, dtype), term).H
 
 
-def _times(X: Array) -> Array:
-    if X.shape[1] != 1:
-        raise ValueError(
-            f"StateSpace takes one column, but X has {X.shape[1]}. Use solvers.Dense()."
-        )
-    return X[:, 0]
+def _times(kernel: Kernel, X: Array) -> Array:
+    return X[:, time_column(kernel, X.shape[1])]
 
 
 def _sorted(times: Array, *rows: Array) -> tuple[Array, ...]:
@@ -76,8 +76,17 @@ def _sorted(times: Array, *rows: Array) -> tuple[Array, ...]:
     return lax.cond(jnp.all(still[1:] >= still[:-1]), lambda: (index, times, *rows), sort)
 
 
-def _lags(times: Array) -> Array:
-    return jnp.diff(times, prepend=times[:1])
+def _steps(dynamics: Dynamics, times: Array, X: Array, order: Array) -> tuple[Array, Any]:
+    """What the dynamics take for rows in this order, and what each observation is divided by."""
+    lags = jnp.diff(times, prepend=times[:1])
+    if not isinstance(dynamics, Reflected):
+        return lags, 1
+    X = X[order]
+    return jnp.c_[lags, X, jnp.vstack([X[:1], X[:-1]])], dynamics.rows(X)[1]
+
+
+def _column(lengths: Any) -> Any:
+    return lengths if isinstance(lengths, int) else lengths[:, None]
 
 
 def _restored(values: Array, order: Array) -> Array:
@@ -85,13 +94,19 @@ def _restored(values: Array, order: Array) -> Array:
     return jnp.zeros_like(values).at[order].set(values, unique_indices=True)
 
 
+def _varying(kernel: Kernel, X: Array) -> Array:
+    """The rows, or only the first if all have the same prior variance."""
+    return X if is_loaded(kernel, X.shape[1]) else X[:1]
+
+
 def _floor(problem: Problem) -> Array:
     """The least noise that the filter can resolve."""
-    return 16 * jnp.finfo(problem.X.dtype).eps * problem.kernel.diagonal(problem.X[:1])[0]
+    prior = problem.kernel.diagonal(_varying(problem.kernel, problem.X))
+    return 16 * jnp.finfo(problem.X.dtype).eps * prior
 
 
 def _noise(problem: Problem) -> Array:
-    return problem.noise + problem.kernel.white(problem.X[:1])
+    return problem.noise + problem.kernel.white(_varying(problem.kernel, problem.X))
 
 
 def _jitter(problem: Problem) -> Array:
@@ -99,9 +114,11 @@ def _jitter(problem: Problem) -> Array:
     return problem.masked(jnp.maximum(_floor(problem) - _noise(problem), 0)).max()
 
 
-def _series(problem: Problem, X: Array | None = None) -> tuple[Series, Array]:
-    """The rows in time order, with any test points merged in as unobserved rows, and that order."""
-    times, observed = _times(problem.X), problem.observed
+def _series(
+    dynamics: Dynamics, problem: Problem, X: Array | None = None
+) -> tuple[Series, Array, Any]:
+    """The rows in time order, with any test points as unobserved ones; that order; and units."""
+    times, observed = _times(problem.kernel, problem.X), problem.observed
     rows = [problem.residual, jnp.maximum(_noise(problem), _floor(problem)), observed]
     if problem.mask is not None:
         # A masked row may be at any time. Putting it at the last before it keeps the order.
@@ -109,7 +126,7 @@ def _series(problem: Problem, X: Array | None = None) -> tuple[Series, Array]:
     order, times, *rows = _sorted(times, *rows)
     if X is not None:
         # Two sorted lists merge far faster than one sorts.
-        n, (later, points) = len(times), _sorted(X[:, 0])
+        n, (later, points) = len(times), _sorted(_times(problem.kernel, X))
         # A point goes after any rows at its time, where the filter has already seen them.
         places = jnp.searchsorted(times, points, side="right") + jnp.arange(len(points))
         is_point = jnp.zeros(n + len(points), bool).at[places].set(True, mode="drop")
@@ -117,7 +134,13 @@ def _series(problem: Problem, X: Array | None = None) -> tuple[Series, Array]:
         source = jnp.where(is_point, n + before - 1, jnp.arange(len(before)) - before)
         order, times = jnp.append(order, n + later)[source], jnp.append(times, points)[source]
         rows = [array.at[source].get(mode="fill", fill_value=0) for array in rows]
-    return Series(_lags(times), *rows), order
+    everywhere = problem.X if X is None else jnp.vstack([problem.X, X])
+    steps, units = _steps(dynamics, times, everywhere, order)
+    return Series(steps, rows[0] / _column(units), rows[1] / units**2, rows[2]), order, units
+
+
+def _probe(dynamics: Any, term: int | None, series: Series) -> Array | None:
+    return None if term is None else dynamics.probe(term, series.y.dtype)
 
 
 def _smoothed(
@@ -128,10 +151,18 @@ def _smoothed(
     term: int | None = None,
 ) -> Smoothed:
     """The smoother's results at X, or else at the data, in the caller's order."""
-    series, order = _series(evolve(problem, residual=residual), X)
-    dynamics = solver.dynamics(problem.kernel)
-    probe = None if term is None else dynamics.probe(term, residual.dtype)
-    found = smooth(dynamics, series, probe)
+    dynamics = solver.dynamics(problem.kernel, problem.X)
+    series, order, units = _series(dynamics, evolve(problem, residual=residual), X)
+    mean, variance, filtered, weights, precision = smooth(
+        dynamics, series, _probe(dynamics, term, series)
+    )
+    found = (
+        mean * _column(units),
+        variance * units**2,
+        filtered * units**2,
+        weights / _column(units),
+        precision / units**2,
+    )
     start = 0 if X is None else len(residual)
     return Smoothed(*(_restored(values, order)[start:] for values in found))
 
@@ -149,14 +180,18 @@ class StateSpaceState(State):
         weights = _smoothed(self.solver, problem, problem.residual).weights
         return {"residual": problem.residual}, problem.masked(weights.T).T
 
-    def _derivative(self, problem: Problem, query: Query) -> Moments:
+    def _projected(self, problem: Problem, query: Query) -> Moments:
+        """The answer to any query, in a pass for each of its points."""
+
         def moments(cross: Array, prior: Array) -> Moments:
             weights = _smoothed(self.solver, problem, jnp.hstack([cross.T, self.residual])).weights
             solved, weights = jnp.split(weights, [len(cross)], axis=1)
-            variance = prior - paired(cross, solved.T, 1)
-            return matmul(cross, weights), at_least(variance, least_variance(prior))
+            variance = prior - paired(cross, solved.T, prior.ndim)
+            return matmul(cross, weights), at_least(variance, least_variance(variances(prior)))
 
-        return query.project(problem, problem.cross, moments, len(problem.X))
+        return query.project(
+            problem, partial(problem.cross, term=query.term), moments, len(problem.X)
+        )
 
     def _joint(self, problem: Problem, X: Array, term: int | None) -> Moments:
         """The mean and the covariance. What the data explains is the mean given k(·, X) as data.
@@ -171,19 +206,21 @@ class StateSpaceState(State):
         return mean, at_least(covariance, least_variance(variances(prior)))
 
     def predict(self, problem: Problem, query: Query) -> Moments:
-        X, full_cov, term, column = query
-        if column is not None:
-            return self._derivative(problem, query)
+        X, full_cov, term, column, weights = query
+        dynamics, rows = self.solver.dynamics(problem.kernel, X), len(problem.X)
+        lacks_probe = term is not None and isinstance(dynamics, Reflected)
+        if column is not None or weights is not None or lacks_probe:
+            return self._projected(problem, query)
         if full_cov:
             return self._joint(problem, X, term)
-        series, order = _series(evolve(problem, residual=self.residual), X)
-        dynamics, rows = self.solver.dynamics(problem.kernel), len(problem.X)
-        probe = None if term is None else dynamics.probe(term, X.dtype)
-        found = smoothed_moments(dynamics, series, probe, wanted=order >= rows)
+        series, order, units = _series(dynamics, evolve(problem, residual=self.residual), X)
+        found = smoothed_moments(dynamics, series, _probe(dynamics, term, series), order >= rows)
+        found = found[0] * _column(units), found[1] * units**2
         mean, variance = (_restored(values, order)[rows:] for values in found)
         # These are no differences from the prior, but the means of undamped waves need this much.
-        floor = least_variance(problem.term(term).diagonal(X[:1])) / 4
-        return mean, jnp.maximum(variance + problem.term(term).white(X[:1]), floor)
+        X = _varying(problem.kernel, X)
+        floor = least_variance(problem.term(term).diagonal(X)) / 4
+        return mean, jnp.maximum(variance + problem.term(term).white(X), floor)
 
     def leave_one_out(self, problem: Problem) -> Moments:
         found = _smoothed(self.solver, problem, self.residual)
@@ -205,11 +242,14 @@ class StateSpaceState(State):
 
 
 class StateSpace(Solver):
-    """Exact inference for inputs of one column, in O(n) time and memory.
+    """Exact inference for a time series, in O(n) time and memory.
 
     It takes the Matérn kernels, `SHO`, `Cosine`, `Periodic`, `Constant`, `White`, and their sums
     and products. Times may be unsorted or repeated. The cost grows with the square of the number of
     states, which add up in a sum and multiply in a product.
+
+    Those kernels see one column. Others may serve the mean and the noise, and terms or factors with
+    basis functions, such as `Linear`, `Categorical` and `Coregion`. Those make the cost cubic.
 
     A noise variance of at least (100 + n / 16) machine epsilons of the prior variance is safe.
     Less often is, and a call is refused if rounding errors are found to rival the error bars.
@@ -223,9 +263,9 @@ class StateSpace(Solver):
     harmonics: int = eqx.field(static=True, default=16)
     tolerance: float = eqx.field(static=True, default=1e-9)
 
-    def dynamics(self, kernel: Kernel) -> _Dynamics:
-        """The kernel as a state-space model."""
-        return _Dynamics(kernel, self.harmonics)
+    def dynamics(self, kernel: Kernel, X: Array) -> Dynamics:
+        """The kernel, on rows like these, as a state-space model."""
+        return (Reflected if is_loaded(kernel, X.shape[1]) else _Dynamics)(kernel, self.harmonics)
 
     def suited_to(self, kernel: Kernel) -> Solver:
         harmonics = self.harmonics
@@ -250,12 +290,13 @@ class StateSpace(Solver):
         return super().resolution(rows)._replace(noise=noise)
 
     def prepare(self, problem: Problem) -> Solver:
-        if problem.stacked > 1:
-            raise TypeError("StateSpace cannot use Coregion or Derivatives. Use another solver.")
-        _times(problem.X)
-        states = jax.eval_shape(
-            lambda: self.dynamics(problem.kernel).probe(None, problem.X.dtype)
-        ).size
+        def observation_row(X: Array) -> Array:
+            dynamics = self.dynamics(problem.kernel, X)
+            return dynamics(
+                _steps(dynamics, _times(problem.kernel, X), X, jnp.zeros(1, int))[0].T
+            ).H
+
+        states = jax.eval_shape(observation_row, problem.X[:1]).size
         if states > MOST_STATES:
             raise ValueError(
                 f"{problem.kernel!r} has {states:,} states, and StateSpace takes {MOST_STATES} at "
@@ -267,9 +308,13 @@ class StateSpace(Solver):
     def _truncation(self, kernel: Kernel, point: Array) -> Array:
         """0, or NaN if the harmonics miss too much of any term's variance."""
         kernel, eps = lax.stop_gradient(kernel), jnp.finfo(point.dtype).eps
-        dynamics, held = self.dynamics(kernel), jnp.array(True)
-        for index, term in enumerate(terms(kernel)):
-            kept = jnp.sum(dynamics.probe(index, point.dtype) ** 2)
+        held = jnp.array(True)
+        for term in terms(kernel):
+            dynamics: Any = self.dynamics(term, point)
+            varies = isinstance(dynamics, Reflected)
+            kept = jnp.sum(
+                (dynamics.rows(point)[1] if varies else dynamics.probe(None, point.dtype)) ** 2
+            )
             held &= kept >= (1 - self.tolerance - 64 * eps) * term.cross(point, point)[0, 0]
         return jnp.where(held, 0, jnp.nan).astype(point.dtype)
 
@@ -277,7 +322,11 @@ class StateSpace(Solver):
         # The smoother's errors are about three times the filter's, and should be under a tenth of
         # a deviation. With jitter the error bars are arbitrary, and need only cover the errors.
         tolerance = jnp.where(_jitter(problem) > 0, 1, 0.03).astype(problem.X.dtype)
-        value = log_density(self.dynamics(problem.kernel), _series(problem)[0], tolerance)
+        dynamics = self.dynamics(problem.kernel, problem.X)
+        series, _, units = _series(dynamics, problem)
+        value = log_density(dynamics, series, tolerance)
+        if isinstance(dynamics, Reflected):
+            value -= series.y.shape[1] * jnp.sum(jnp.log(units), where=series.mask)
         if (limit := float32_limit(problem)) is not None:
             value *= jnp.where(jnp.isfinite(limit) & (_jitter(problem) > 0), jnp.nan, 1)
         return value * (1 + self._truncation(problem.kernel, lax.stop_gradient(problem.X[:1])))
@@ -289,12 +338,17 @@ class StateSpace(Solver):
 
     def fitted(self, problem: Problem) -> tuple[Array, Array]:
         found = _smoothed(self, problem, problem.residual)
-        return found.mean + problem.kernel.white(problem.X[:1]) * found.weights, found.weights
+        return found.mean + problem.kernel.white(_varying(problem.kernel, problem.X))[
+            :, None
+        ] * found.weights, found.weights
 
     def sample_prior(self, kernel: Kernel, key: Array, X: Array, num: int) -> Array:
-        keys, (order, times) = jax.random.split(key), _sorted(_times(X))
-        draws = simulate(self.dynamics(kernel), _lags(times), keys[0], num)
-        white = jnp.sqrt(kernel.white(X[:1])) * jax.random.normal(keys[1], draws.shape, X.dtype)
+        keys, (order, times) = jax.random.split(key), _sorted(_times(kernel, X))
+        dynamics = self.dynamics(kernel, X)
+        steps, units = _steps(dynamics, times, X, order)
+        draws = simulate(dynamics, steps, keys[0], num) * _column(units)
+        white = jnp.sqrt(kernel.white(_varying(kernel, X)))[:, None]
+        white = white * jax.random.normal(keys[1], draws.shape, X.dtype)
         return (_restored(draws, order) + white).T + self._truncation(kernel, X[:1])
 
     def failure(self) -> str:

@@ -60,7 +60,7 @@ def score(
     zeros = jax.tree.map(jnp.zeros_like, (point[0], point, jnp.diag(point)))
 
     def add(totals: tuple, item: tuple, shared: tuple) -> tuple:
-        found = lax.cond(item[1].any(), lambda: sums(*item, shared), lambda: zeros)
+        found = lax.cond(item[1].any(), lambda: sums(item[0], item[1], shared), lambda: zeros)
         return jax.tree.map(jnp.add, totals, found)
 
     def run(size: int) -> tuple[Array, Array, Array]:

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxgp.kernels.derivatives import along, derivative_variance
 from jaxgp.linalg.primitives import einsum
+from jaxgp.linalg.products import product
 from jaxgp.linalg.small import solve
 from jaxgp.solvers.problem import Covariance, Problem
 from jaxgp.solvers.state import Moments, Query, at_least, least_variance
@@ -60,6 +61,29 @@ def _covariance(
     return (found + found.T) / 2
 
 
+def _summed(
+    problem: Problem, query: Query, matrix: Covariance, around: Array, weights: Array
+) -> Array:
+    """The variance of each sum's error, which is a weighted sum of its points and their rows."""
+    (points, shares), n = query.sets(), len(problem.X)
+    by_set = (a.reshape(*shares.shape, -1) for a in (around, weights))
+
+    def of_set(item: tuple) -> Array:
+        X, shares, around, weights = item
+        used, place = jnp.unique(
+            around, return_inverse=True, size=min(around.size, n + 1), fill_value=-1
+        )
+        own = jnp.zeros(len(used), X.dtype).at[place].add(shares[:, None] * weights)
+        w, noise = jnp.append(own, -shares), jnp.append(matrix.noise[used], 0 * shares)
+        both = Covariance(problem.kernel, jnp.vstack([problem.X[used], X]), noise, None)
+        least = least_variance(
+            jnp.sum(jnp.abs(shares) * jnp.sqrt(both.diagonal()[len(used) :])) ** 2
+        )
+        return jnp.maximum(jnp.sum(w * product(both, w[None], None)[0]), least)
+
+    return lax.map(jax.checkpoint(of_set), (points, shares, *by_set))
+
+
 def krige(
     problem: Problem, query: Query, matrix: Covariance, around: Array, values: Array
 ) -> Moments:
@@ -67,6 +91,9 @@ def krige(
     if not len(around):
         return values[:0], jnp.zeros((0,) * (1 + query.full_cov), values.dtype)
     weights, mean, variance = _kriged(problem, query, matrix, around, values)
+    if query.weights is not None:
+        total = einsum("gs,gsp->gp", query.weights, mean.reshape(*query.weights.shape, -1))
+        return total, _summed(problem, query, matrix, around, weights)
     if not query.full_cov:
         return mean, variance
     covariance = _covariance(problem, query.X, matrix, around, weights)

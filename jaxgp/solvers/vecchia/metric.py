@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxgp.solvers.problem import Problem
 
 # The variogram is found at lags of these shares of a column's range, from this many points.
-_LAGS, _POINTS = 2.0 ** np.arange(-23, 1), 8
+_LAGS, _POINTS = 2.0 ** np.arange(-24, 0), 8
 
 
 def search_lengthscales(problem: Problem, neighbours: int) -> Array:
@@ -20,11 +20,14 @@ def search_lengthscales(problem: Problem, neighbours: int) -> Array:
     kernel, X = lax.stop_gradient((problem.kernel, problem.X))
     low, widths, eps = X.min(axis=0), jnp.ptp(X, axis=0), jnp.finfo(X.dtype).eps
     shares = np.random.default_rng(0).random((_POINTS, X.shape[1])).astype(X.dtype)
-    points, lags = low + widths * shares, _LAGS.astype(X.dtype)
+    middle = low + widths / 2  # Lags go this way, to stay where the kernel is defined.
+    points, lags = low + widths * shares, jnp.asarray(_LAGS, X.dtype)
 
     def variogram(column: Array) -> Array:
         def at(x: Array, lag: Array) -> Array:
-            pair = jnp.stack([x, x.at[column].add(lag * widths[column])])
+            pair = jnp.stack(
+                [x, x.at[column].add(jnp.copysign(lag, (middle - x)[column]) * widths[column])]
+            )
             K = kernel.cross(pair, pair)
             return jnp.trace(K) / 2 - K[0, 1]
 
@@ -36,7 +39,7 @@ def search_lengthscales(problem: Problem, neighbours: int) -> Array:
 
     def log_reach(rise: Array) -> Array:
         """Past the range, the variogram is taken to grow as a smooth kernel's does."""
-        return jnp.interp(levels, rise, np.log(lags)) + jnp.maximum(levels - rise[-1], 0) / 2
+        return jnp.interp(levels, rise, jnp.log(lags)) + jnp.maximum(levels - rise[-1], 0) / 2
 
     reaches = jax.vmap(log_reach)(rises)
     held = problem.observed.sum(dtype=X.dtype) * jnp.minimum(2 * jnp.exp(reaches), 1).prod(axis=0)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxgp.kernels.maps import EARTH_RADIUS, on_globe
 from jaxgp.solvers.vecchia.trees import Neighbourhoods
 
 
@@ -63,11 +64,22 @@ def _pattern(rows: Neighbourhoods, n: int, count: int, budget: int) -> list[np.n
 
 
 class Search(NamedTuple):
-    """The rows among which neighbours are sought, and the lengthscales that measure distance."""
+    """The rows among which neighbours are sought, the lengthscales of distance, and any globes."""
 
     X: Array
     observed: Array
     lengthscale: Array
+    globes: tuple = ()
+
+    def _unrolled(self, X: Array) -> Array:
+        """With each longitude and latitude also as a point in space, in degrees of arc."""
+        space = (on_globe(X[:, a], X[:, b]) * (180 / np.pi / EARTH_RADIUS) for a, b in self.globes)
+        return jnp.hstack([X, *space])
+
+    def _lengthscale(self) -> Array:
+        """Distance in space takes the place of that in longitude and latitude."""
+        own = self.lengthscale.at[np.array(self.globes, int).ravel()].set(np.inf)
+        return jnp.hstack([own, *(jnp.full(3, self.lengthscale[b]) for _, b in self.globes)])
 
     def _call(self, function: Callable, shapes: list, *more: Array) -> list[Array]:
         dtype = self.X.dtype
@@ -75,7 +87,7 @@ class Search(NamedTuple):
         def run(*args: bytes) -> Any:
             return function(_neighbourhoods(dtype, *args[:3]), *args[3:])
 
-        own = _bits(self.X), self.observed, _bits(self.lengthscale.astype(dtype))
+        own = _bits(self._unrolled(self.X)), self.observed, _bits(self._lengthscale().astype(dtype))
         return _on_host(run, shapes, *own, *more)
 
     def pattern(self, count: int, budget: Array | None = None) -> Pattern:
@@ -100,7 +112,8 @@ class Search(NamedTuple):
 
     def around(self, points: Array, near: int, far: int) -> Array:
         """`Neighbourhoods.around`, for no more rows than there are."""
-        (n, d), dtype = self.X.shape, self.X.dtype
+        points = self._unrolled(points)
+        n, d, dtype = len(self.X), points.shape[1], self.X.dtype
         near, far = (n, 0) if near + far >= n else (near, far)
 
         def find(rows: Neighbourhoods, points: bytes) -> list[np.ndarray]:

@@ -137,7 +137,8 @@ class Vecchia(Solver):
     def search(self, problem: Problem) -> Search:
         """The search for neighbours among a problem's rows."""
         assert self.lengthscale is not None
-        return Search(problem.X, problem.observed, self.lengthscale)
+        globes = sorted(problem.kernel.globes(tuple(range(problem.X.shape[1]))))
+        return Search(problem.X, problem.observed, self.lengthscale, tuple(globes))
 
     def around(self, problem: Problem, X: Array) -> Array:
         """The rows that each point is predicted from."""

@@ -70,7 +70,7 @@ class Neighbourhoods:
         while done < len(places):
             # Most of a prefix that is only a little longer is earlier, so few more are asked for.
             stop = min(int(1.25 * places[done]) + count + 1, len(self.order))
-            tree, end = _tree(self.points[:stop]), np.searchsorted(places, stop)
+            tree, end = _tree(self.points[:stop]), int(np.searchsorted(places, stop))
             for start in range(done, end, _BATCH):
                 todo, asked = np.arange(start, min(start + _BATCH, end)), count * 5 // 4 + 4
                 while len(todo):
