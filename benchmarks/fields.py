@@ -4,7 +4,6 @@
 """
 
 import argparse
-import dataclasses
 import sys
 import time
 from pathlib import Path
@@ -124,7 +123,7 @@ def chosen(options: argparse.Namespace) -> None:
         print_row([name, seconds, float(fit.log_marginal_likelihood)])
         fits.append(fit)
     best = max(fits, key=lambda fit: fit.log_marginal_likelihood)
-    exact = dataclasses.replace(best.gp, solver=solvers.Grid())
+    exact = best.gp.with_solver(solvers.Grid())
     print_row(["predicted by", "seconds", *SCORES], header=True)
     for name, make in (
         ("Vecchia", lambda: best.posterior),
@@ -155,7 +154,7 @@ def neighbours(options: argparse.Namespace) -> None:
         mean, variance = exact.predict(Z)
         print_row([name, "all", 0, 0, rmse(mean, truth)])
         for count in (5, 10, 30, 100):
-            ours = jaxgp.posterior(dataclasses.replace(gp, solver=solvers.Vecchia(count)), *rows)
+            ours = jaxgp.posterior(gp.with_solver(solvers.Vecchia(count)), *rows)
             gap, found = ours.log_marginal_likelihood - exact.log_marginal_likelihood, ours.mean(Z)
             print_row(
                 [

@@ -99,6 +99,10 @@ class GP(Parameterized):
         """The kernel as it is computed, with any categories encoded."""
         return self.kernel.with_levels(self.schema.inputs.counts()) if self.schema else self.kernel
 
+    def with_solver(self, solver: Solver) -> Self:
+        """The same model, marks and all, computed in another way."""
+        return evolve(self, solver=GP(self.kernel, solver=solver).solver)
+
     def mean_at(self, X: Float[Array, "n d"], outputs: int) -> Float[Array, "n p"]:
         """The prior mean of each output, or of all, at each point."""
         if not isinstance(self.kernel, Derivatives):

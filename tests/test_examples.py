@@ -143,4 +143,4 @@ def test_the_reference_names_everything_public():
     assert set(jaxgp.extend.__all__) <= extending
     methods = [name for name in vars(jaxgp.Posterior) if not name.startswith("_")]
     names = {*jaxgp.__all__, *jaxgp.kernels.__all__, *jaxgp.solvers.__all__, *methods}
-    assert names - words <= {"used", "columns", "exemplar", "code"}
+    assert names - words <= {"used", "exemplar", "code"}

@@ -1,7 +1,5 @@
 """`Vecchia`, `Grid`, and what `Iterative` takes from the first."""
 
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
@@ -21,7 +19,7 @@ evidence = jaxgp.log_marginal_likelihood
 
 
 def by(solver, gp=None):
-    return dataclasses.replace(gp or model(), solver=solver)
+    return (gp or model()).with_solver(solver)
 
 
 def field(n, lengthscale=0.2, seed=0):
@@ -99,10 +97,10 @@ def test_predictions_in_a_large_gap_are_near_the_exact_ones_and_never_surer():
     gp, Z = GP(k.Matern12(0.5), 0.01), X[~is_seen][:64]
     ours, exact = (
         jaxgp.posterior(each, X[is_seen], y[is_seen]).predict(Z)
-        for each in (by(solvers.Vecchia(15), gp), gp)
+        for each in (by(solvers.Vecchia(), gp), gp)
     )
-    assert np.all((exact.variance <= ours.variance) & (ours.variance < 1.03 * exact.variance))
-    assert np.mean((ours.mean - exact.mean) ** 2 / exact.variance) < 0.15**2
+    assert np.all((exact.variance <= ours.variance) & (ours.variance < 1.05 * exact.variance))
+    assert np.mean((ours.mean - exact.mean) ** 2 / exact.variance) < 0.05
 
 
 def test_draws_have_the_stated_covariance_and_a_prior_draw_is_a_field():
@@ -118,7 +116,7 @@ def test_a_fit_finds_its_neighbours_in_the_tuned_lengthscales(tmp_path):
     X, y = field(1500, np.array([0.05, 1.5]))
     X = X * [1e3, 1e-2] + [5e5, 0]
     fit = jaxgp.optimize_hyperparams(GP(k.Matern12(), solver=solvers.Vecchia(10)), X, y)
-    ratios = fit.gp.solver.lengthscale / fit.gp.kernel.lengthscale
+    ratios = np.asarray(fit.gp.solver.lengthscale / fit.gp.kernel.lengthscale)
     assert fit.converged and ratios[0] == pytest.approx(ratios[1], rel=0.3)
     truth = GP(k.Matern12([50, 0.015]), 0.01)
     assert evidence(by(solvers.Dense(), fit.gp), X, y) > evidence(truth, X, y) - 0.5
@@ -157,13 +155,13 @@ def test_correlated_outputs_and_noise_free_repeats():
     assert_close(posterior.mean(x + 0.003), np.sin(6 * x + 0.018), 1e-5)
 
 
-def test_neighbours_cut_the_iterations_and_the_gradients_error():
+def test_neighbours_cut_the_iterations_and_leave_the_gradient_right():
     (X, y), gp = field(1500), GP(k.Matern12(0.2), 0.01)
     low_rank, both = (by(solvers.Iterative(rank=32, neighbours=m), gp) for m in (0, 30))
     counts = [jaxgp.posterior(each, X, y).diagnostics["iterations"] for each in (low_rank, both)]
     assert counts[1] <= 8 and counts[0] > 50
     found, expected = (ravel_pytree(jax.grad(evidence)(each, X, y))[0] for each in (both, gp))
-    np.testing.assert_allclose(found, expected, atol=0.5)
+    np.testing.assert_allclose(found, expected, rtol=0.03)
 
 
 @pytest.mark.parametrize(

@@ -12,14 +12,14 @@ from jax.tree_util import Partial
 
 from jaxgp.kernels.distances import squared_distances
 from jaxgp.linalg.cholesky import log_determinant
-from jaxgp.linalg.primitives import einsum, inner, lengths, matmul, whiten
+from jaxgp.linalg.primitives import all_in_batch, einsum, inner, lengths, matmul, whiten
 from jaxgp.linalg.rows import scattered
 from jaxgp.linalg.streaming import devices, map_rows
 from jaxgp.solvers.low_rank.inducing import InducingBasis
 from jaxgp.solvers.low_rank.regression import precision_factor
 from jaxgp.solvers.problem import Covariance, Problem
 from jaxgp.solvers.vecchia.blocks import map_blocks, with_diagonal
-from jaxgp.solvers.vecchia.factor import InverseFactor
+from jaxgp.solvers.vecchia.factor import InverseFactor, block_rows
 from jaxgp.solvers.vecchia.metric import search_lengthscales
 from jaxgp.solvers.vecchia.search import Pattern
 
@@ -86,11 +86,23 @@ class Preconditioner(eqx.Module):
         (features, floor), n = nystrom(matrix, pattern.order[:rank], mesh), len(matrix.X)
         white = matrix.kernel.white(matrix.X)
         diagonal = jnp.maximum(matrix.noise + white, floor)
+        missed = jnp.zeros_like(diagonal)
         if rank < n:
             missed = matrix.kernel.diagonal(matrix.X) - white - lengths(features, 1)
-            diagonal += jnp.maximum(missed, 0)
-        factor = InverseFactor.of(
-            Partial(_remainder, matrix, diagonal, features), pattern, mesh, rank
+        block = Partial(_remainder, matrix, diagonal + jnp.maximum(missed, 0), features)
+
+        def with_neighbours() -> InverseFactor:
+            return InverseFactor.of(block, pattern, mesh, rank)
+
+        def without() -> InverseFactor:
+            rows, own = block_rows(pattern), pattern.order
+            values = jnp.where(own >= 0, lax.rsqrt(diagonal[own]), 0)
+            return InverseFactor(rows, jnp.zeros(rows.shape, values.dtype).at[:, -1].set(values))
+
+        # Where the low rank misses far less than the noise, iterations are few already.
+        is_needed = jnp.mean(missed / diagonal) > 0.1
+        factor = (
+            lax.cond(~all_in_batch(~is_needed), with_neighbours, without) if rank < n else without()
         )
         index = jnp.pad(jnp.arange(n), (0, -n % devices(mesh)), constant_values=-1)
         width = factor.rows.shape[1] * rank // 8 + 1

@@ -26,6 +26,10 @@ from jaxgp.solvers.protocols import Family
 from jaxgp.solvers.state import Moments, State, sum_rounding, with_own_share
 from jaxgp.solvers.vecchia.search import Pattern
 
+# Past this many rows, a fit does without its gradient's control variate. That is dear, and the
+# error that it removes moves the optimum by only 1 / √probes of a standard error.
+_MOST_CONTROLLED = 8192
+
 
 def _least_noise(dtype: np.dtype) -> float:
     """The least that iterations can resolve, as a share of the prior variance."""
@@ -64,7 +68,7 @@ def _evidence_jvp(primals: tuple, tangents: tuple, *, solver: "Iterative") -> tu
         return -0.5 * outputs * (P.log_det() + P.mean_square(probes))
 
     change = eqx.filter_jvp(first_order, (matrix, R), tangents[:2])[1]
-    if jax.tree.leaves(tangents[0]):
+    if probes is not None and jax.tree.leaves(tangents[0]):
         change += eqx.filter_jvp(control, (lax.stop_gradient(matrix),), tangents[:1])[1]
     return _with_derivative(*primals, solver=solver), change
 
@@ -80,11 +84,12 @@ class Iterative(Solver):
         tolerance: The relative error of the weights, in the norm of K + σ²I.
         variance_tolerance: The error of a variance, as a share of the prior variance.
         probes: How many random vectors estimate the log-determinant.
-        rank: That of the preconditioner. By default it grows with n, from 512 to 1,024.
+        rank: That of the preconditioner. By default it grows with n, from 512 to 1,536.
         max_iterations: When to give up.
         seed: Of the probes.
         mesh: Devices to divide the rows among.
         neighbours: How many the preconditioner gives each row, for what its low rank misses.
+            By default 30, and for thousands of rows in over three columns, up to 128.
     """
 
     state: ClassVar[type[IterativeState]] = IterativeState
@@ -96,7 +101,7 @@ class Iterative(Solver):
     max_iterations: int = eqx.field(static=True, default=1000)
     seed: int = eqx.field(static=True, default=0)
     mesh: Mesh | None = eqx.field(static=True, default=None)
-    neighbours: int = eqx.field(static=True, default=30, kw_only=True)
+    neighbours: int | None = eqx.field(static=True, default=None, kw_only=True)
 
     def __check_init__(self) -> None:
         require_mesh(self.mesh)
@@ -106,11 +111,11 @@ class Iterative(Solver):
         for name in ("probes", "max_iterations", "rank"):
             if (value := getattr(self, name)) is not None:
                 require_count(value, name)
-        require_count(self.neighbours, "neighbours", 0)
+        require_count(self.neighbours or 0, "neighbours", 0)
 
     def rank_for(self, rows: int) -> int:
         """The preconditioner's rank."""
-        return min(rows, self.rank or int(np.clip(rows // 3200 * 128, 512, 1024)))
+        return min(rows, self.rank or int(np.clip(rows // 2048 * 128, 512, 1536)))
 
     def probes_for(self, rows: int) -> int:
         """How many probes there are."""
@@ -131,8 +136,10 @@ class Iterative(Solver):
 
     def pattern(self, problem: Problem) -> Pattern:
         """The preconditioner's. At full rank, nothing is left for neighbours to explain."""
-        n = len(problem.X)
-        return scattered_pattern(problem, self.neighbours * (self.rank_for(n) < n))
+        n, d = problem.X.shape
+        usual = 30 if d <= 3 else int(np.clip(min(16 * d, n // 160), 30, 128))
+        count = usual if self.neighbours is None else self.neighbours
+        return scattered_pattern(problem, count * (self.rank_for(n) < n))
 
     @property
     def cost(self) -> Cost:
@@ -163,7 +170,9 @@ class Iterative(Solver):
         rank = self.rank_for(len(matrix.X))
         return Preconditioner.of(lax.stop_gradient(matrix), pattern, rank, self.mesh)
 
-    def _conditioned(self, problem: Problem, tolerance: float) -> IterativeState:
+    def _conditioned(
+        self, problem: Problem, tolerance: float, is_controlled: bool = True
+    ) -> IterativeState:
         (matrix, jitter), R, pattern = self.matrix(problem), problem.residual, self.pattern(problem)
         precondition, outputs = self._precondition(matrix, pattern), R.shape[1]
         probes = precondition.probes(jax.random.key(self.seed), self.probes_for(len(R)))
@@ -176,7 +185,7 @@ class Iterative(Solver):
         )
         quadratic = jnp.where(holds, record.quadratic[:outputs].sum(), jnp.nan)
         value = normalise(quadratic, log_det, R, problem.mask)
-        drawn = probes, precondition(probes), pattern
+        drawn = probes if is_controlled else None, precondition(probes), pattern
         value = _with_derivative(matrix, R, solved, drawn, lax.stop_gradient(value), solver=self)
         report = {
             "converged": record.converged > 0,
@@ -220,7 +229,9 @@ class Iterative(Solver):
 
         def evidence(point: Array) -> tuple[Array, IterativeState]:
             # The evidence errs by the square of this, which is far below the probes' error.
-            state = self._conditioned(family(point), max(self.tolerance, 1e-3))
+            problem = family(point)
+            is_controlled = len(problem.X) <= _MOST_CONTROLLED
+            state = self._conditioned(problem, max(self.tolerance, 1e-3), is_controlled)
             return state.evidence, state
 
         (value, state), gradient = jax.value_and_grad(evidence, has_aux=True)(point)

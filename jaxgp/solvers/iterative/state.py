@@ -18,7 +18,7 @@ from jaxgp.solvers.vecchia.factor import covariance_block
 
 # A solve for a variance starts from this many rows. It goes on to this share of its tolerance,
 # since the preconditioner only estimates what is left.
-_GUESSED_ROWS, _MARGIN = 256, 0.25
+_GUESSED_ROWS, _MARGIN = 640, 0.25
 
 
 def _guess(matrix: Covariance, cross: Array) -> Array:
@@ -26,7 +26,7 @@ def _guess(matrix: Covariance, cross: Array) -> Array:
     diagonal, n = matrix.diagonal(), cross.shape[1]
     strength = jnp.abs(cross) * lax.rsqrt(diagonal)
     strength /= strength.max(axis=1, keepdims=True).clip(jnp.finfo(cross.dtype).tiny)
-    strength, near = lax.top_k(strength.astype(jnp.float32), min(_GUESSED_ROWS, n))
+    strength, near = lax.top_k(strength.astype(jnp.float32), min(_GUESSED_ROWS, n // 16 + 1))
     near, index = jnp.where(strength > 0, near, -1), jnp.arange(len(cross))
 
     def weights(i: Array) -> Array:
