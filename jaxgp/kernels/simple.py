@@ -5,13 +5,13 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxgp.data.scales import Scales
 from jaxgp.kernels.base import Kernel, Stationary, per_column, scalar
 from jaxgp.kernels.expansions import multiplied, signed_sums
 from jaxgp.kernels.state_space import StateSpaceModel
-from jaxgp.linalg.primitives import all_in_batch, inner, lengths
+from jaxgp.linalg.primitives import einsum, inner, lengths
 from jaxgp.parameters import hyperparameter
 
 
@@ -113,31 +113,6 @@ class Polynomial(DotProduct):
         return super().starting_values(scales._replace(variance=root / 2))
 
 
-@eqx.filter_custom_jvp
-def _overlaps(X: Array, Z: Array) -> Array:
-    """X Zᵀ. For bits and small counts, integers give it exactly and far sooner."""
-    A, B = X.astype(jnp.int8), Z.astype(jnp.int8)
-
-    def exact() -> Array:
-        found = lax.dot_general(
-            A,
-            B,
-            (((1,), (1,)), ((), ())),
-            precision=lax.Precision.HIGHEST,
-            preferred_element_type=jnp.int32,
-        )
-        return found.astype(X.dtype)
-
-    if min(len(X), len(Z)) < 64:
-        return inner(X, Z)
-    return lax.cond(all_in_batch((A == X).all() & (B == Z).all()), exact, lambda: inner(X, Z))
-
-
-@_overlaps.def_jvp
-def _overlaps_jvp(primals: tuple, tangents: tuple) -> tuple:
-    return _overlaps(*primals), eqx.filter_jvp(inner, primals, tangents)[1]
-
-
 class Tanimoto(Kernel):
     """variance · x·z / (x·x + z·z - x·z), for molecular fingerprints and other bits or counts.
 
@@ -152,7 +127,9 @@ class Tanimoto(Kernel):
     variance: Array = hyperparameter("variance")
 
     def cross(self, X: Array, Z: Array) -> Array:
-        both = _overlaps(X, Z)
+        both = einsum(
+            "nd,md->nm", X, Z
+        )  # Unlike `inner`, it stays a product for rows under `vmap`.
         either = lengths(X, 1)[:, None] + lengths(Z, 1) - both
         share = jnp.where(either == 0, 1, both / jnp.where(either == 0, 1, either))
         return scalar(self.variance, "variance") * share
