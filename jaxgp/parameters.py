@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxgp.data.arrays import as_real, is_traced, require, require_finite
+from jaxgp.data.frames import unit_of
 from jaxgp.data.scales import Scales, Typical
 from jaxgp.data.schema import Column
 from jaxgp.linalg.internals import unrounded
@@ -33,6 +34,7 @@ Role = Literal[
     "width",  # x, of a step
     "period",  # x, found by the periodogram
     "shape",  # a positive number near 1
+    "smoothness",  # a Matérn kernel's
     "positive",  # any other positive number
     "center",  # x, of either sign
     "anchor",  # a center that is taken from the data and then left alone
@@ -191,6 +193,8 @@ def settle(given: Any, role: Role, name: str, shape: tuple[int, ...] = ()) -> tu
     mark = dataclasses.replace(
         mark, role=role, unset=value is None, fixed=mark.fixed or role in ("anchor", "span")
     )
+    if unit := unit_of(value):
+        raise TypeError(f"{name} is in {unit}. Give it as a plain number, in the data's own units.")
     value = as_real(mark.placeholder(shape) if value is None else value, name)
     if is_traced(value):
         return (value if value.dtype.kind == "f" else value.astype(usual_dtype())), mark

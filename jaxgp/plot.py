@@ -22,12 +22,14 @@ from jaxgp.extend import Column, Schema, as_points, read
 
 # A column's name is not a formula, whatever dollar signs it has.
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+# What a date axis adds in its corner, by its ticks' unit. Days show their month where it changes.
+_OFFSETS = ["", "%Y", "%Y", "%Y-%m-%d", "%Y-%m-%d", "%Y-%m-%d %H:%M"]
 
 
 class _View:
     """One output of a posterior, with its observed rows in the caller's units."""
 
-    def __init__(self, model: Posterior | Fit, output: int, columns: int | None = None):
+    def __init__(self, model: Posterior | Fit, output: Any, columns: int | None = None):
         posterior = model.posterior if isinstance(model, Fit) else model
         if not isinstance(posterior, Posterior):
             raise TypeError(f"model must be a Posterior or a Fit, but is a {type(model).__name__}.")
@@ -41,6 +43,9 @@ class _View:
                 f"This plot is for {columns}-column inputs, but X has {width}. band and components "
                 "take one column, maps takes two, and effect and calibration take any number."
             )
+        schema = posterior.schema or Schema()
+        names = schema.outputs.names or ()
+        output = names.index(output) if output in names else output
         if output not in range(self.outputs):
             raise ValueError(f"output must be from 0 to {self.outputs - 1}, but is {output!r}.")
         self.posterior, self.output = posterior, output
@@ -56,7 +61,6 @@ class _View:
         per = data.arguments.get("exposure", np.maximum(data.arguments.get("trials", 1), 1))
         self.y = entries(y.astype(float))[self.rows] / entries(per)[self.rows]
         self.y_var = None if data.y_var is None else entries(data.y_var)[self.rows]
-        schema = posterior.schema or Schema()
         self.inputs = schema.inputs
         self.columns = schema.inputs.each or (Column(),) * width
         self.y_label = (
@@ -75,9 +79,13 @@ class _View:
             axis.set_ticks(range(len(column.levels)), list(map(str, column.levels)), **_PLAIN)
         elif column.kind == "date":
             axis.axis_date()
-            axis.set_major_formatter(ConciseDateFormatter(axis.get_major_locator()))
+            axis.set_major_formatter(
+                ConciseDateFormatter(axis.get_major_locator(), offset_formats=_OFFSETS)
+            )
 
-    def scatter(self, axes: Axes, x: np.ndarray, y: np.ndarray, reach: float) -> None:
+    def scatter(
+        self, axes: Axes, x: np.ndarray, y: np.ndarray, reach: float, label: str = "data"
+    ) -> None:
         """The data, beneath the fit, and fainter the more there is."""
         size, alpha = np.clip(60 / np.sqrt(len(y)), 1, 5), np.clip(25 / np.sqrt(len(y)), 0.25, 1)
         style: dict[str, Any] = {"zorder": 0.5, "rasterized": len(y) > 2000}
@@ -87,7 +95,7 @@ class _View:
             axes.errorbar(
                 x[shown], y[shown], bars, fmt="none", ecolor="0.75", elinewidth=0.6, **style
             )
-        axes.plot(x, y, "k.", ms=size, alpha=alpha, label="data", **style)
+        axes.plot(x, y, "k.", ms=size, alpha=alpha, label=label, **style)
 
     def pick(self, values: Array) -> np.ndarray:
         """This output's part of a result."""
@@ -173,7 +181,7 @@ def band(
     key: Array | None = None,
     coverage: float = 0.95,
     include_noise: bool = False,
-    output: int = 0,
+    output: int | str = 0,
 ) -> Axes:
     """The mean and its interval along one column, with the data and some draws.
 
@@ -187,7 +195,7 @@ def band(
         key: Their random key.
         coverage: The probability within the band, and within the error bars of any `y_var`.
         include_noise: Make the band that of a new observation.
-        output: Which column of y, or which class.
+        output: Which column of y, by position or name, or which class.
     """
     view, reach = _View(model, output, columns=1), _reach(coverage)
     x = view.line(X)
@@ -217,7 +225,7 @@ def effect(
     *,
     ax: Axes | None = None,
     coverage: float = 0.95,
-    output: int = 0,
+    output: int | str = 0,
 ) -> Axes:
     """One column's effect: the function along it, averaged over the data's other columns.
 
@@ -229,7 +237,7 @@ def effect(
         column: Its position or name.
         ax: The axes to draw on.
         coverage: The probability within the band.
-        output: Which column of y, or which class.
+        output: Which column of y, by position or name, or which class.
     """
     view = _View(model, output)
     names = view.inputs.names or ()
@@ -260,12 +268,19 @@ def effect(
     if view.posterior.gp.is_gaussian:
         residual = view.y - view.pick(view.posterior.mean(encoded(view.X)))
         spread = np.random.default_rng(0).uniform(-0.2, 0.2, len(x)) * bool(levels)
-        view.scatter(axes, x + spread, np.interp(x, line, middle) + residual, _reach(coverage))
+        view.scatter(
+            axes,
+            x + spread,
+            np.interp(x, line, middle) + residual,
+            _reach(coverage),
+            "partial residuals",
+        )
+    axes.margins(x=0.15 if levels else 0.02)
     return _finished(axes, view, index)
 
 
 def maps(
-    model: Posterior | Fit, *, ax: Any = None, resolution: int = 80, output: int = 0
+    model: Posterior | Fit, *, ax: Any = None, resolution: int = 80, output: int | str = 0
 ) -> np.ndarray:
     """The mean and the standard deviation over two columns, with the data's locations.
 
@@ -276,7 +291,7 @@ def maps(
         model: A posterior or a fit.
         ax: The two axes to draw on.
         resolution: The number of cells along each side.
-        output: Which column of y.
+        output: Which column of y, by position or name.
     """
     view = _View(model, output, columns=2)
     grid = np.meshgrid(view.grid(0, resolution), view.grid(1, resolution))
@@ -287,14 +302,14 @@ def maps(
     is_map = view.columns[0][1:] == view.columns[1][1:] and 1 / 5 < width / height < 5
     aspect = 1 / np.cos(np.radians(grid[1].mean())) if is_globe else 1
     both = _axes(ax, 2, ncols=2, figsize=(10, 4))
-    styles = (("mean", "viridis"), ("standard deviation", "magma"))
+    styles = ((f"mean of {view.y_label}", "viridis"), ("standard deviation", "magma"))
     for axes, values, (title, colours) in zip(both, fields, styles, strict=True):
         mesh = axes.pcolormesh(*grid, values.reshape(grid[0].shape), cmap=colours, rasterized=True)
         axes.figure.colorbar(mesh, cax=axes.inset_axes((1.03, 0, 0.04, 1)))
         if len(view.y) <= 3000:  # More would hide the map, and the deviation shows where they are.
             size = np.clip(2000 / len(view.y), 1, 16)
             axes.scatter(*view.X.T, s=size, c="white", edgecolors="black", linewidths=size / 32)
-        axes.set_title(title)
+        axes.set_title(title, **_PLAIN)
         axes.locator_params(axis="x", nbins=4)
         axes.set_aspect(aspect if is_map or is_globe else "auto")
         view.label(axes.xaxis, 0)
@@ -308,7 +323,7 @@ def components(
     *,
     ax: Any = None,
     coverage: float = 0.95,
-    output: int = 0,
+    output: int | str = 0,
 ) -> np.ndarray:
     """Each term of a sum kernel and then the prior mean, along one column, on axes of its own.
 
@@ -317,7 +332,7 @@ def components(
         X: Where to draw the curves. By default, across the data.
         ax: The axes to draw on: one for each term, and one more.
         coverage: The probability within each band.
-        output: Which column of y.
+        output: Which column of y, by position or name.
     """
     view, reach = _View(model, output, columns=1), _reach(coverage)
     x = view.line(X)
@@ -346,7 +361,7 @@ def trace(fit: Fit, *, ax: Axes | None = None) -> Axes:
     return axes
 
 
-def calibration(model: Posterior | Fit, *, ax: Axes | None = None, output: int = 0) -> Axes:
+def calibration(model: Posterior | Fit, *, ax: Axes | None = None, output: int | str = 0) -> Axes:
     """The share of observations within their leave-one-out interval, against its probability.
 
     A curve below the diagonal means that the intervals are too narrow. The shading is two binomial
@@ -355,7 +370,7 @@ def calibration(model: Posterior | Fit, *, ax: Axes | None = None, output: int =
     Args:
         model: A posterior or a fit.
         ax: The axes to draw on.
-        output: Which column of y.
+        output: Which column of y, by position or name.
     """
     view = _View(model, output)
     if not view.posterior.gp.is_gaussian:

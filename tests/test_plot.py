@@ -145,3 +145,20 @@ def test_counts_are_drawn_as_rates():
     assert_close(np.asarray(axes.lines[1].get_ydata(), float), np.arange(20) / 4, 0)
     with pytest.raises(ValueError, match="needs Gaussian noise"):
         plot.calibration(posterior)
+
+
+def test_effects_dates_levels_and_equal_scales():
+    x, soil = np.linspace(0, 3, 30), np.array(["clay", "sand"] * 15)
+    table = {"date": np.datetime64("2024-01-01") + np.arange(30), "x": x, "soil": soil}
+    kernel = k.Linear(100.0).on("x") + k.Categorical(rank=0, variance=100.0)
+    posterior = jaxgp.posterior(jaxgp.GP(kernel, 1e-4), table, 2 * x + (soil == "sand"))
+    line = plot.effect(posterior, "x").lines[0]
+    np.testing.assert_allclose(line.get_ydata(), 2 * line.get_xdata() + 0.5, atol=1e-3)
+    assert [t.get_text() for t in plot.effect(posterior, "soil").get_xticklabels()] == [
+        "clay",
+        "sand",
+    ]
+    assert "Date" in type(plot.effect(posterior, "date").xaxis.get_major_formatter()).__name__
+    for stretch, aspect in ((2, 1), (1000, "auto")):
+        flat = jaxgp.posterior(jaxgp.GP(k.RBF(), 0.1), np.c_[x, stretch * x], x)
+        assert plot.maps(flat, resolution=4)[0].get_aspect() == aspect

@@ -217,6 +217,7 @@ def test_every_public_class_has_a_tag_with_all_its_arguments():
             "marks",
             "mesh",
             "is_slice",
+            "budget",
         }
 
 
@@ -231,7 +232,7 @@ def test_a_file_names_public_tags_and_arguments_alone(path):
     assert (structure["version"], arguments["dtype"]) == (2, {"dtype": "float32"})
     assert arguments["kernel"] == {
         "tag": "kernels.on",
-        "arguments": {"kernel": rbf, "columns": {"slice": [None, 1, None]}},
+        "arguments": {"kernel": rbf, "columns": {"slice": [None, 1, None]}, "names": None},
     }
 
 

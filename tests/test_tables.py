@@ -85,6 +85,9 @@ def test_an_unseen_level_is_refused_unless_it_was_declared():
         (["Jan 5, 2020", "Feb 6, 2020", "Mar 7, 2020"], "dates as text"),
         (["3 févr. 2020", "4 août 2020", "5 déc. 2020"], "dates as text"),
         (["2020Q1", "2020Q2", "2020Q3"], "dates as text"),
+        (["1.234,5", "EUR 12,50", "1.0D+03"], "numbers as text"),
+        (["1 de enero de 2020", "10h30", "1/2/20"], "dates as text"),
+        (["n.d.", "<0.2", "1.5"], "numbers as text.*'<0.2'"),
         (["oak", "", "ash"], "nan in row 1.*'v'"),
     ],
 )
@@ -92,6 +95,30 @@ def test_text_from_a_csv_never_becomes_a_category_by_mistake(cells, message):
     table = pd.read_csv(io.StringIO("w;v\n" + "\n".join(f"1;{c}" for c in cells)), sep=";")
     with pytest.raises((TypeError, ValueError), match=message):
         evidence(GP(k.RBF()), table, [1, 2, 3])
+
+
+def test_one_row_is_matched_by_name_and_groups_keep_their_declared_order():
+    posterior = jaxgp.posterior(GP(k.RBF(), 0.1), TABLE, Y)
+    for row in (TABLE.iloc[3][::-1], TABLE.iloc[3].to_dict()):
+        assert_close(posterior.mean(row), posterior.mean(TABLE[3:4]), 0)
+        assert_close(posterior.update(row, 1.0).data.X[24], posterior.data.X[3], 0)
+    bins = pd.cut(10 * np.abs(TABLE.a), [0, 5, 10, 100])
+    expected = pd.Series(posterior.mean(TABLE)).groupby(bins, observed=True).mean().values
+    assert_close(posterior.average(TABLE, groups=bins).mean, expected, 1e-12)
+
+
+def test_a_summary_shows_dates_and_the_names_of_outputs():
+    gp = GP(k.ChangePoint(location=jaxgp.fixed(pd.Timestamp("1960-02-03")), width=jaxgp.fixed(9)))
+    summary = str(jaxgp.optimize_hyperparams(gp, DATES, pd.DataFrame({"zinc": Y, "lead": Y**2})))
+    assert "1960-02-03" in summary and "noise_variance[lead]" in summary
+
+
+def test_units_that_would_be_dropped_are_refused():
+    with pytest.raises(TypeError, match="period is in h.*plain number"):
+        k.Periodic(period=24 * u.h)
+    for table in ({"lon": Y * u.rad, "lat": Y * u.rad}, {"lat": Y, "lon": Y}):
+        with pytest.raises(ValueError, match="longitude and then latitude, in degrees"):
+            evidence(GP(k.Sphere(k.RBF())), table, Y)
 
 
 def test_columns_by_name():
@@ -116,6 +143,8 @@ def test_shuffled_indexes_are_refused():
     for call in (lambda: evidence(model(), table, y), lambda: GPRegressor().fit(table, y)):
         with pytest.raises(ValueError, match=r"different orders.*y.loc\[X.index\]"):
             call()
+    with pytest.raises(ValueError, match="different orders"):
+        evidence(model(), {"a": y, "b": table[1]}, Y)
     assert_close(evidence(model(), table, y.loc[table.index]), evidence(model(), X, Y), 1e-12)
 
 

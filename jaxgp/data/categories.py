@@ -10,12 +10,12 @@ import numpy as np
 from jaxgp.data.arrays import is_missing
 
 _MONTH = r"(jan|f[eé][bv]|m[aä]r|a[pbv]r|ma[iy]|ju[nli]|a[uo][gû]|sep|o[ck]t|nov|d[eéi][cz])"
-_NUMBER = re.compile(
-    r"[<>~$€£¥(]?\s*[-+−]?[$€£¥]?[\d\s.,'’]*\d\.?(e[-+]?\d+)?\s*[^\d\s]{0,4}", re.I
-)
+_NUMBER = re.compile(r"[<>~$€£¥(]?\s*[-+−]?[$€£¥]?[\d\s.,'’]*\d\.?\s*[^\d\s]{0,4}")
+# Digits on both sides of something, as in "EUR 12,50", "1e-3" or "51°30′N".
+_PARTED = re.compile(r"\d\D+\d")
 _DATE = re.compile(
-    rf"\d\W\d+\W\d|\d:\d\d|^(19|20)\d\d\W*[qwm]?\d|^(q\d|\d+)\W*(19|20)\d\d|\d[年月]"
-    rf"|\b{_MONTH}\w*\W+\d|\d\W*{_MONTH}|\d\W+\w+\W+(19|20)\d\d",
+    rf"\d([-/. ])\d\d?\1\d|\d[:h]\d\d|^(19|20)\d\d[-/qwm]+\d|^(q\d|\d+)[-/ ](19|20)\d\d"
+    rf"|\d[年月]|\b{_MONTH}\w*\W+\d|\d\W*{_MONTH}|\d\W+\D+\W(19|20)\d\d",
     re.I,
 )
 
@@ -38,22 +38,27 @@ def as_labels(values: Iterable) -> list:
     return [labels.get(item) for item in items]
 
 
-def sorted_levels(labels: Iterable) -> tuple:
-    """The distinct labels, numbers first."""
-    return tuple(sorted(set(labels) - {None}, key=lambda label: (isinstance(label, str), label)))
+def sorted_levels(labels: Iterable, declared: list | None) -> tuple:
+    """Any declared levels in their order, and then the other labels sorted, numbers first."""
+    rest = sorted(set(labels) - {None}, key=lambda label: (isinstance(label, str), label))
+    return tuple(
+        label for label in dict.fromkeys(as_labels(declared or ()) + rest) if label is not None
+    )
 
 
 def require_category(labels: list, name: str) -> None:
     """Refuses text that is numbers, dates or identifiers, which was not declared a category."""
     levels, explicit = set(labels) - {None}, 'If it is a category, use .astype("category").'
-    for pattern, what, advice in (
-        (_DATE.search, "dates", "Parse them, as pd.to_datetime does."),
-        (_NUMBER.fullmatch, "numbers", "Convert them, minding decimal commas and missing values."),
+    texts = sorted(map(str, levels))
+    dates = [text for text in texts if _DATE.search(text)]
+    numbers = [text for text in texts if _NUMBER.fullmatch(text) or _PARTED.search(text)]
+    for found, what, advice in (
+        (dates, "dates", "Parse them, as pd.to_datetime does."),
+        (numbers, "numbers", "Convert them, minding decimal commas and missing values."),
     ):
-        found = sorted(str(level) for level in levels if pattern(str(level)))
-        if found and len(found) >= len(levels) / 2:
-            odd = sorted(set(map(str, levels)) - set(found))[:1]
-            shown = " and ".join(map(repr, found[:1] + odd))
+        if found and len(found) >= len(levels) / 3:
+            odd = [text for text in texts if not re.fullmatch(r"-?\d*\.?\d+", text)]
+            shown = " and ".join(map(repr, dict.fromkeys(odd[:1] + found[:1])))
             raise TypeError(f"{name} holds {what} as text, such as {shown}. {advice} {explicit}")
     if len(levels) > max(20, 0.8 * len(labels)):
         raise TypeError(

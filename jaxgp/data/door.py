@@ -44,7 +44,7 @@ def _like_outputs(value: Any, outputs: Columns, name: str) -> Any:
     ):
         return read(value, name, Schema.named(names).inputs, is_new=True)[0]
     if frames.unit_of(value) and outputs.each and outputs.each[0].unit:
-        return read(value**0.5, name, outputs, is_new=False)[0] ** 2
+        return read(value**0.5, f"The square root of {name}", outputs, is_new=False)[0] ** 2
     values, hidden = frames.split_mask(value)
     return value if hidden is None or name != "mask" else values & ~hidden
 

@@ -28,7 +28,7 @@ def _wrapped(value: Any) -> Any:
 
 def columns_of(value: Any) -> dict[str, Any] | None:
     """The columns of a data frame, an astropy table or a dict, by name."""
-    if isinstance(value, dict) or hasattr(value, "colnames"):
+    if type(value) is dict or hasattr(value, "colnames"):
         return {str(name): column for name, column in value.items()}
     frame = _wrapped(value)
     if not hasattr(frame, "iter_columns"):
@@ -72,7 +72,8 @@ def split_mask(value: Any) -> tuple[Any, np.ndarray | None]:
 
 def require_aligned(**given: Any) -> None:
     """Refuses pandas objects whose indexes have the same labels in another order."""
-    indexes = [(k, v.index) for k, v in given.items() if hasattr(v, "reindex")]
+    columns = {f"{k}[{c!r}]": v for k, t in given.items() if type(t) is dict for c, v in t.items()}
+    indexes = [(k, v.axes[0]) for k, v in (columns | given).items() if hasattr(v, "axes")]
     for name, index in indexes[1:]:
         first, ours = indexes[0]
         is_shuffled = len(index) == len(ours) and not index.equals(ours)

@@ -24,7 +24,8 @@ def _numbers(groups: Any, count: int) -> np.ndarray:
     labels = categories.as_labels(values)
     if None in labels:
         raise ValueError(f"groups is missing in row {labels.index(None)}.")
-    return categories.as_codes(labels, categories.sorted_levels(labels), "groups").astype(int)
+    levels = categories.sorted_levels(labels, frames.declared_levels(groups))
+    return np.unique(categories.as_codes(labels, levels, "groups"), return_inverse=True)[1]
 
 
 def as_sets(

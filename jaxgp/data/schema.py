@@ -116,7 +116,7 @@ def _category(values: Any, declared: Any, label: str, known: Column | None, is_n
     if is_new and declared is None and not levels:
         categories.require_category(labels, label)
     if is_new:
-        found = categories.sorted_levels([*categories.as_labels(declared or ()), *labels])
+        found = categories.sorted_levels(labels, declared)
         levels += tuple(level for level in found if level not in levels)
     return categories.as_codes(labels, levels, label), Column(kind="category", levels=levels)
 
@@ -152,6 +152,10 @@ def _column(
     if not is_new and known and found[1:] != known[1:]:
         raise _mismatch(label, found, known)
     return values, found
+
+
+def _is_scalar(item: Any) -> bool:
+    return isinstance(item, str) or not hasattr(item, "__len__") or getattr(item, "ndim", 1) == 0
 
 
 def _split(value: Any, width: int) -> tuple[list, bool]:
@@ -194,7 +198,13 @@ def read(value: Any, name: str, known: Columns, *, is_new: bool) -> tuple[AnyArr
         and table is None
         and set(names) <= set(map(str, getattr(value, "keys", list)()))
     ):
-        table, is_row = {str(key): [item] for key, item in value.items()}, True  # A pandas row
+        table = {str(key): item for key, item in value.items()}  # A pandas row
+    if table and all(map(_is_scalar, table.values())):
+        table = {
+            key: item * np.ones(1) if frames.unit_of(item) else [item]
+            for key, item in table.items()
+        }
+        is_row = name == "y"
     if table is not None:
         if names and (set(names) == set(table) or not is_new):
             if name == "y" and len(table) == len(names) == 1:

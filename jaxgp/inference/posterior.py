@@ -190,7 +190,7 @@ class Posterior(Conditioned):
         return points
 
     def _require_usable(self, X: Array, mask: Array | None) -> None:
-        bound(self.prior, (self.schema or Schema()).inputs, X, mask)
+        bound(self.prior, (self.schema or self.prior.schema or Schema()).inputs, X, mask)
 
     def _in_use(self, rows: Array) -> Array:
         """Drops the spare rows, unless their number is traced."""
@@ -223,7 +223,7 @@ class Posterior(Conditioned):
         """New rows, checked against the old. One row may be given without its axis."""
         given = X, y
         points, y, y_var, mask, schema = tabulate(X, y, y_var, mask, self.schema, is_new=False)
-        is_one_row = y.ndim == (self.data.y.shape[1] > 1) and points.ndim < 2
+        is_one_row = y.ndim == (self.data.y.shape[1] > 1) and (points.ndim < 2 or len(points) == 1)
         is_one_row |= y.ndim == (self.data.y.shape[1] > 1) and points.shape == self.data.shape
         if is_one_row and (y.ndim == 0 or points.size == self.data.X.shape[1]):
             points, y = points.reshape(1, -1), y[None]
@@ -324,7 +324,8 @@ class Posterior(Conditioned):
 
         Args:
             X: The points.
-            groups: A label for each. There is then a result for each label, in sorted order.
+            groups: A label for each. There is then a result for each label, in sorted order
+                or in a categorical column's own.
             weights: One for each point, such as its area. By default 1.
 
         >>> gp = jaxgp.GP(kernels.RBF(), noise_variance=1.0)

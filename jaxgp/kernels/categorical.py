@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -26,9 +26,8 @@ from jaxgp.precision import Program, default_dtype
 class Factored(Kernel):
     """B = mixing · mixingᵀ + diag(variance), between `size` things."""
 
-    rank: Any = eqx.field(static=True, default=None)
-    mixing: Array = hyperparameter("mixing")
-    variance: Array = hyperparameter("variance")
+    if TYPE_CHECKING:  # Each subclass declares these fields, in an order of its own.
+        rank, mixing, variance = cast(Any, None), cast(Any, None), cast(Any, None)
 
     @property
     @abc.abstractmethod
@@ -99,6 +98,9 @@ class Categorical(Factored):
     """
 
     levels: tuple | None = eqx.field(static=True, default=None)
+    rank: Any = eqx.field(static=True, default=None)
+    mixing: Array = hyperparameter("mixing")
+    variance: Array = hyperparameter("variance")
     column: int | None = eqx.field(static=True, default=None, repr=False)
 
     def __init__(

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 
 from jaxgp.kernels.base import Mapped, On
+from jaxgp.kernels.change_point import ChangePoint
 from jaxgp.parameters import Parameterized, prefixed
 
 Names = tuple[str, ...] | None
@@ -15,6 +16,8 @@ def columns_seen(model: Parameterized, names: Names) -> dict[str, Names]:
     if hasattr(model, "positions") and names:
         names = tuple(names[i] for i in model.positions(len(names)))
     found = {f.name: names for f in dataclasses.fields(model) if f.metadata.get("per_column")}
+    if isinstance(model, ChangePoint) and names:
+        found["location"] = (names[model.column],)
     if isinstance(model, Mapped) and not isinstance(model, On):
         names = None
 

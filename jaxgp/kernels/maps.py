@@ -129,8 +129,14 @@ class Sphere(_Geometry):
 
     def bound(self, columns: tuple[Column, ...], X: Any) -> Self:
         self._require_numbers(columns)
+        advice = "Sphere takes longitude and then latitude, in degrees."
+        is_swapped = (columns[0].name or "").lower().startswith("lat")
+        if is_swapped or any(c.unit not in (None, "deg", "degree") for c in columns):
+            given = " and ".join(
+                f"{c.name} in {c.unit}" if c.unit else str(c.name) for c in columns
+            )
+            raise ValueError(f"{advice} It was given {given}.")
         if X is not None and len(columns) == 2:
-            advice = "Sphere takes longitude and then latitude, in degrees."
             require(np.abs(X[:, 1]) <= 90, X[:, 1], "The latitude", advice)
             require(np.abs(X[:, 0]) <= 720, X[:, 0], "The longitude", advice)
         return evolve(self, kernel=self.kernel.bound((Column(),) * 3, None))

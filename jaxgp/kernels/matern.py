@@ -123,7 +123,7 @@ class Matern(Radial):
     0.367879
     """
 
-    smoothness: Array = hyperparameter("shape")
+    smoothness: Array = hyperparameter("smoothness")
 
     def __check_init__(self) -> None:
         given = getattr(self.smoothness, "value", self.smoothness)

@@ -14,7 +14,7 @@ from jaxgp.kernels.categorical import Factored
 from jaxgp.kernels.derivatives import Derivatives, StackedDerivatives, split_labels
 from jaxgp.kernels.expansions import multiplied, signed_sums
 from jaxgp.linalg.primitives import inner
-from jaxgp.parameters import fixed
+from jaxgp.parameters import fixed, hyperparameter
 from jaxgp.precision import cast_floats
 
 
@@ -34,7 +34,10 @@ class Coregion(Factored):
     [[1.5, -2.0], [-2.0, 4.5]]
     """
 
-    outputs: int = eqx.field(static=True, default=2)
+    outputs: int = eqx.field(static=True)
+    rank: int = eqx.field(static=True)
+    mixing: Array = hyperparameter("mixing")
+    variance: Array = hyperparameter("variance")
 
     def __init__(
         self, outputs: int, rank: int | None = None, mixing: Any = None, variance: Any = None

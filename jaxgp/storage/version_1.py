@@ -79,6 +79,7 @@ class Migration:
             fields["dtype"] = {"dtype": "float32"}
         elif tag.startswith("solvers."):
             fields.pop("mesh", None)
+            fields |= {"neighbours": 0} if tag == "solvers.Iterative" else {}  # It had none.
         arguments = {name: self._convert(node) for name, node in fields.items()}
         likelihood = arguments.get("likelihood") if tag == "GP" else None
         if likelihood and likelihood.get("tag") != "likelihoods.Gaussian":

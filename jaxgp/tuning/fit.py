@@ -160,9 +160,8 @@ class Fit(Module):
 
     def _table(self, *, with_errors: bool) -> list[table.Row]:
         width = self.posterior.data.X.shape[-1]
-        columns = self.posterior.columns or tuple(map(str, range(width)))
         known = self.standard_errors if with_errors else {}
-        return table.rows(self.gp, columns, *jax.device_get((self.at_bounds, known)))
+        return table.rows(self.gp, width, *jax.device_get((self.at_bounds, known)))
 
     def to_frame(self) -> Any:
         """A pandas frame of each value, its standard error and its 95% interval, however slow."""

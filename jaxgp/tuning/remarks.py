@@ -59,6 +59,7 @@ def _lengthscales(posterior: Posterior, table: list[Row]) -> tuple[dict[str, flo
 def _undetermined(table: list[Row], explained: list[Row]) -> Iterator[str]:
     names = {row.name for row in explained}
     loose = [r for r in table if r.name not in names and not r.value.ndim and not r.slot.mark.fixed]
+    loose = [r for r in loose if r.slot.mark.role != "mixing"]  # Only their products mean anything.
     bound = [
         r.name for r in loose if is_guessed_positive(r.slot) and (r.side < 0 or r.error > r.value)
     ]
@@ -135,9 +136,22 @@ def _ellipses(kernel: Any) -> Iterator[str]:
         if hasattr(part, "ellipse") and part.angle.size == 1 and sizes[:1] == [2]:
             angle, longer, shorter = part.ellipse()
             yield (
-                f"The range is {longer:.4g} along {angle:.1f}°, anticlockwise from the first "
-                f"column, and {shorter:.4g} across."
+                f"The range, as a lengthscale, is {longer:.4g} along {angle:.1f}°, anticlockwise "
+                f"from the first column, and {shorter:.4g} across."
             )
+
+
+def _correlations(kernel: Any) -> Iterator[str]:
+    """Those that a kernel has learned between a few levels."""
+    parts: Any = walk(kernel)
+    for part in parts:
+        levels = getattr(part, "levels", None) or ()
+        if 1 < len(levels) <= 5 and part.rank and part.variance.ndim < 2:
+            B = np.asarray(part.matrix)
+            B = B / np.sqrt(np.outer(np.diag(B), np.diag(B)))
+            pairs = zip(*np.triu_indices(len(B), 1), strict=True)
+            found = ", ".join(f"{levels[i]!r} and {levels[j]!r} {B[i, j]:.2f}" for i, j in pairs)
+            yield f"Correlations between levels: {found}."
 
 
 def _coverage(posterior: Posterior) -> Iterator[str]:
@@ -172,6 +186,7 @@ def remarks(posterior: Posterior, table: list[Row], *, is_quick: bool) -> Iterat
     yield from _undetermined(table, long)
     yield from _unseen(posterior)
     yield from _ellipses(gp.kernel)
+    yield from _correlations(gp.kernel)
     if not is_single:
         return
     if advice := gp.likelihood.overdispersion:

@@ -22,6 +22,7 @@ _RANGES = {
     "width": (-7, 3),
     "period": (-7, 6),
     "shape": (-4, 6),
+    "smoothness": (-1.69, 3.3),
     "positive": (-15, 15),
     "variance": (-12, 8),
     "slope_variance": (-12, 8),

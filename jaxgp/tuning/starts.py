@@ -37,7 +37,7 @@ def for_outputs(gp: GP, data: Data, *, shared_lengthscales: bool = True) -> GP:
     if outputs == 1 or count_outputs(gp.kernel, data.X.shape[-1]):
         return gp
     roles = ("variance", "slope_variance", "noise") * gp.likelihood.has_noise
-    roles += () if shared_lengthscales else ("length", "shape")
+    roles += () if shared_lengthscales else ("length", "shape", "smoothness")
 
     def widen(_: str, module: Any) -> Any:
         own = [k for k, m in module.marks if m.unset and m.role in roles and not m.per_output]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxgp.data import Schema
 from jaxgp.functions import Function
 from jaxgp.kernels.columns import columns_seen
 from jaxgp.model import GP
@@ -26,6 +27,7 @@ class Row(NamedTuple):
         place: Its index within that.
         error: Its standard error, or NaN.
         side: -1 or 1 at a bound, and else 0.
+        is_date: Whether it is days since 1970.
     """
 
     name: str
@@ -33,6 +35,7 @@ class Row(NamedTuple):
     place: tuple
     error: float
     side: int
+    is_date: bool = False
 
     @property
     def value(self) -> np.ndarray:
@@ -52,8 +55,12 @@ class Row(NamedTuple):
     @property
     def note(self) -> str:
         """How it was held."""
+        is_anchor = self.slot.mark.role in ("anchor", "span")
+        date = np.datetime64(round(float(self.value) * 1440), "m") if self.is_date else ""
         notes = {
-            "fixed": self.slot.mark.fixed,
+            str(date): self.is_date,
+            "not tuned": is_anchor,
+            "fixed": self.slot.mark.fixed and not is_anchor,
             "with a prior": self.slot.mark.prior is not None,
             "at its lower bound": self.side < 0,
             "at its upper bound": self.side > 0,
@@ -97,7 +104,13 @@ def _names(found: list[Slot]) -> dict[str, str]:
     }
 
 
-def _entries(slot: Slot, columns: tuple[str, ...] | None) -> Iterator[tuple[str, tuple]]:
+def _text(label: Any) -> str:
+    return str(label) if str(label).isprintable() else repr(label)
+
+
+def _entries(
+    slot: Slot, columns: tuple[str, ...] | None, outputs: tuple[str, ...] | None
+) -> Iterator[tuple[str, tuple]]:
     """The label and the index of each entry."""
     shape = slot.value.shape
     if not shape or slot.value.size > _MOST_ENTRIES or slot.mark.role in ("points", "weight"):
@@ -105,28 +118,33 @@ def _entries(slot: Slot, columns: tuple[str, ...] | None) -> Iterator[tuple[str,
         return
     axes = [list(map(str, range(size))) for size in shape]
     if columns and len(shape) == 1 + slot.mark.per_output and shape[-1] == len(columns):
-        axes[-1] = [name if name.isprintable() else repr(name) for name in columns]
+        axes[-1] = list(map(_text, columns))
     if levels := getattr(slot.owner, "levels", None):
-        axes[slot.mark.per_output] = [
-            text if (text := str(a)).isprintable() else repr(a) for a in levels
-        ]
+        axes[slot.mark.per_output] = list(map(_text, levels))
     if slot.mark.per_output or slot.name in ("mean", "noise_variance"):
-        axes[0] = [f"y{index}" for index in range(shape[0])]
+        axes[0] = list(map(_text, outputs or (f"y{index}" for index in range(shape[0]))))
     for index in np.ndindex(shape):
         yield f"[{','.join(axis[i] for axis, i in zip(axes, index, strict=True))}]", index
 
 
-def rows(gp: GP, columns: tuple[str, ...], at_bounds: dict, errors: dict) -> list[Row]:
-    """Those of a tuned model, on columns of these names."""
+def rows(gp: GP, width: int, at_bounds: dict, errors: dict) -> list[Row]:
+    """Those of a tuned model, on this many columns."""
+    inputs, outputs = gp.schema or Schema()
+    columns = inputs.names or tuple(map(str, range(width)))
+    dates = {
+        name for name, column in zip(columns, inputs.each, strict=False) if column.kind == "date"
+    }
     hidden = ("solver.lengthscale", *("noise_variance",) * (not gp.likelihood.has_noise))
     shown = [slot for slot in slots(gp) if slot.name not in hidden]
+    shown = [slot for slot in shown if slot.mark.role != "mixing" or slot.owner.rank]
     names, seen, found = _names(shown), columns_seen(gp, columns), []
     for slot in shown:
         error, side = (
             np.broadcast_to(np.asarray(known.get(slot.name, none)), slot.value.shape)
             for known, none in ((errors, np.nan), (at_bounds, 0))
         )
-        for label, index in _entries(slot, seen.get(slot.name)):
+        is_place = slot.mark.role in ("center", "anchor") and slot.value.size <= _MOST_ENTRIES
+        for label, index in _entries(slot, seen.get(slot.name), outputs.names):
             own = np.nan if error[index].ndim else float(error[index])
             found.append(
                 Row(
@@ -135,6 +153,7 @@ def rows(gp: GP, columns: tuple[str, ...], at_bounds: dict, errors: dict) -> lis
                     index,
                     own,
                     int(np.min(side[index]) or np.max(side[index])),
+                    is_place and (seen.get(slot.name) or ("",))[index[-1] if index else 0] in dates,
                 )
             )
     return found

@@ -102,7 +102,9 @@ class Preconditioner(eqx.Module):
         # Where the low rank misses far less than the noise, iterations are few already.
         is_needed = jnp.mean(missed / diagonal) > 0.1
         factor = (
-            lax.cond(~all_in_batch(~is_needed), with_neighbours, without) if rank < n else without()
+            lax.cond(~all_in_batch(~is_needed), with_neighbours, without)
+            if pattern.neighbours.size
+            else without()
         )
         index = jnp.pad(jnp.arange(n), (0, -n % devices(mesh)), constant_values=-1)
         width = factor.rows.shape[1] * rank // 8 + 1
@@ -136,4 +138,5 @@ class Preconditioner(eqx.Module):
             jnp.copysign(1, jax.random.normal(key, (size, count), dtype))
             for key, size in zip(jax.random.split(key), sizes, strict=True)
         )
-        return self.factor.colour(own + matmul(self.features, shared)[: len(own)]).T
+        signs = own[self.factor.rows[:, -1]] + matmul(self.features, shared)[: len(own)]
+        return self.factor.colour(signs).T

@@ -115,7 +115,7 @@ class Iterative(Solver):
 
     def rank_for(self, rows: int) -> int:
         """The preconditioner's rank."""
-        return min(rows, self.rank or int(np.clip(rows // 2048 * 128, 512, 1536)))
+        return min(rows, self.rank or int(np.clip(rows // 640 * 128, 512, 1536)))
 
     def probes_for(self, rows: int) -> int:
         """How many probes there are."""
