@@ -99,8 +99,11 @@ def test_predictions_in_a_large_gap_are_near_the_exact_ones_and_never_surer():
         jaxgp.posterior(each, X[is_seen], y[is_seen]).predict(Z)
         for each in (by(solvers.Vecchia(), gp), gp)
     )
-    assert np.all((exact.variance <= ours.variance) & (ours.variance < 1.05 * exact.variance))
-    assert np.mean((ours.mean - exact.mean) ** 2 / exact.variance) < 0.05
+    # The 120 nearest rows alone give 1.053 and 0.2².
+    assert (
+        np.all(exact.variance <= ours.variance) and np.mean(ours.variance / exact.variance) < 1.03
+    )
+    assert np.mean((ours.mean - exact.mean) ** 2 / exact.variance) < 0.15**2
 
 
 def test_draws_have_the_stated_covariance_and_a_prior_draw_is_a_field():
@@ -209,6 +212,14 @@ def test_a_large_grids_fit_and_variances():
     assert np.mean((mean - f[~is_seen]) ** 2 / variance) == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.parametrize("decimals", [3, 4])
+def test_rounded_coordinates_give_what_exact_ones_do(decimals, rng):
+    x = np.arange(241) / 12
+    gp, y = GP(k.RBF(0.5), 1e-4), np.sin(x) + 0.01 * rng.normal(size=241)
+    found = jaxgp.posterior(by(solvers.Grid(1e-9, 1e-10), gp), x.round(decimals), y)
+    assert_close(found.predict(x.round(decimals)), jaxgp.posterior(gp, x, y).predict(x), 1e-5)
+
+
 STRAY = lattice(8, 6)[0]
 STRAY[17, 1] += 0.137
 
@@ -216,12 +227,16 @@ STRAY[17, 1] += 0.137
 @pytest.mark.parametrize(
     ("kernel", "X", "message"),
     [
-        (k.Matern32, STRAY, "in row 17, column 1.*step 0.5"),
+        (k.Matern32, STRAY, "in row 17, column 1.*steps of about 0.5"),
         (k.RBF, problem(50)[0], "on a lattice.*Vecchia"),
         (k.Matern32, lattice(8, 6)[0] ** 2, "Uneven axes.*product"),
         (k.Linear, lattice(8, 6)[0], "cannot use Linear"),
         (k.RBF, np.eye(4), "up to three axes"),
-        (k.Matern32, np.array([[0, 0], [1, 1], [2, 2], [900, 900]]), "too few for its 811,801"),
+        (
+            k.Matern32,
+            np.array([[0, 0], [1, 1], [2, 2], [900, 900]]),
+            "too few for its 811,801.*row 3",
+        ),
         (lambda: k.Coregion(2) * k.RBF(), np.arange(5), "no correlated outputs"),
     ],
 )

@@ -149,7 +149,7 @@ def test_counts_are_drawn_as_rates():
 
 def test_effects_dates_levels_and_equal_scales():
     x, soil = np.linspace(0, 3, 30), np.array(["clay", "sand"] * 15)
-    table = {"date": np.datetime64("2024-01-01") + np.arange(30), "x": x, "soil": soil}
+    table = {"date": pd.date_range("2024-01-01", periods=30), "x": x, "soil": soil}
     kernel = k.Linear(100.0).on("x") + k.Categorical(rank=0, variance=100.0)
     posterior = jaxgp.posterior(jaxgp.GP(kernel, 1e-4), table, 2 * x + (soil == "sand"))
     line = plot.effect(posterior, "x").lines[0]

@@ -147,6 +147,7 @@ def _thinned(gp: GP, rows: int, columns: int, options: Options) -> list[Stage]:
     stage = _multistart(gp, rows, columns, options, False)[0]
     few = _TERMS_FOR_EACH_SCALE * max(_count_scales(gp) * -(-columns // 4), 1)
     more = [_MORE_TERMS * 8**k for k in range(3) if few < _MORE_TERMS * 8**k < rows / 4]
+    more = more or [_ALL] * (columns > 1)  # The first neighbours knew nothing of the lengthscales.
     later = (stage._replace(refines=True, budget=budget) for budget in (*more, _ALL))
     return [stage._replace(budget=few), *later]
 

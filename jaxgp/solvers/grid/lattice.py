@@ -7,11 +7,11 @@ import numpy as np
 
 from jaxgp.kernels.base import Kernel, terms
 
-# How far from its node a coordinate may be, in steps: enough for one that was saved as text.
-SLACK = 1e-3
+# How far from its node a coordinate may be, in steps; and how far if it was rounded to decimals.
+_SLACK, MOST_SLACK = 1e-3, 0.02
 # The most nodes for each row. Past these, rows are scattered, and no lattice with gaps.
 _MOST_EVEN, _MOST_UNEVEN = 100, 10
-_INSTEAD = "Or use solvers.Vecchia() or solvers.Iterative(), which take any rows."
+_INSTEAD = "solvers.Vecchia() and solvers.Iterative() take any rows and any kernel."
 
 
 class Lattice(NamedTuple):
@@ -22,32 +22,46 @@ class Lattice(NamedTuple):
     is_even: bool
 
 
-def _steps(x: np.ndarray) -> tuple[np.ndarray, list[float]]:
-    """The gaps between distinct coordinates, and the steps that they suggest: usual, and least."""
+def _gaps(x: np.ndarray) -> np.ndarray:
+    """Those between distinct coordinates."""
     gaps = np.diff(np.unique(x))
-    gaps = gaps[gaps > 1e-4 * np.ptp(x) / len(gaps)]
-    return gaps, [np.quantile(gaps, 0.4, method="lower"), gaps.min()]
+    return gaps[gaps > 1e-4 * np.median(gaps) + 1e-12 * np.abs(x).max()]
+
+
+def _usual_step(x: np.ndarray) -> float:
+    gaps = _gaps(x)
+    return gaps[np.abs(gaps / np.quantile(gaps, 0.4, method="lower") - 1) < 0.1].mean()
+
+
+def _slack(x: np.ndarray, step: float) -> float:
+    """In steps. Coordinates that end at some decimal may be off by that."""
+    for unit in 10.0 ** -np.arange(10):
+        if np.abs(x / unit - np.round(x / unit)).max() < 1e-3:
+            return max(_SLACK, unit / step) if unit / step <= MOST_SLACK else _SLACK
+    return _SLACK
 
 
 def _even_nodes(x: np.ndarray) -> int | None:
-    gaps, steps = _steps(x)
-    for step in steps:
+    """How many nodes the coarsest even axis through these coordinates has, if there is one."""
+    gaps, x = _gaps(x), np.unique(x)
+    for step in (_usual_step(x), gaps.min(), *[1] * bool(np.all(x % 1 == 0))):
         count = np.round(gaps / step).sum()
         places = (x - x.min()) / np.ptp(x) * count
-        if np.abs(places - np.round(places)).max() <= SLACK:
+        if np.abs(places - np.round(places)).max() <= _slack(x, step):
             return int(count) + 1
     return None
 
 
 def _stray(x: np.ndarray, rows: np.ndarray, column: int) -> str:
-    """Names the first of the rows that are farthest from the lattice that most are on."""
-    step, (values, counts) = _steps(x)[1][0], np.unique(x, return_counts=True)
+    """Names a row that is off the lattice that most are on, or else the one farthest out."""
+    step, (values, counts) = _usual_step(x), np.unique(x, return_counts=True)
     origin = values[np.argmax(counts)] if counts.max() > 1 else values[len(values) // 2]
-    misses = np.abs((x - origin) / step - np.round((x - origin) / step))
-    first = np.argmax(misses >= misses.max() / 2)
+    places = (x - origin) / step
+    misses = np.abs(places - np.round(places))
+    first = np.argmax(misses >= misses.max() / 2 if misses.max() > _SLACK else np.abs(places))
     return (
-        f"Grid needs rows on a lattice, but X is {x[first]:.10g} in row {rows[first]}, column "
-        f"{column}, which is off that of step {step:.6g} through {origin:.10g}."
+        f"X is {x[first]:.10g} in row {rows[first]}, column {column}, where most rows are near "
+        f"{origin:.10g} and whole steps of about {step:.6g} from it."
     )
 
 
@@ -75,11 +89,16 @@ def survey(kernel: Kernel, X: np.ndarray, observed: np.ndarray) -> Lattice:
     if None in even:
         column = columns[even.index(None)]
         raise ValueError(
-            f"{_stray(X[:, column], rows, column)} Round the coordinates. Uneven axes must be "
-            f"shared by most rows, and need a kernel that is {product}. {_INSTEAD}"
+            f"Grid needs rows on a lattice. {_stray(X[:, column], rows, column)} Give each row's "
+            "cell numbers in place of its coordinates. Uneven axes must be shared by most rows, "
+            f"and need a kernel that is {product}. {_INSTEAD}"
         )
     if kernel.is_stationary:
-        raise ValueError(f"Grid's {len(X):,} rows are too few for its {nodes:,} nodes. {_INSTEAD}")
+        column = columns[np.argmax(np.divide(np.array(even), shape))]
+        raise ValueError(
+            f"Grid's {len(X):,} rows are too few for its {nodes:,} nodes. "
+            f"{_stray(X[:, column], rows, column)} {_INSTEAD}"
+        )
     raise TypeError(
         f"Grid cannot use {kernel!r}. It takes a stationary kernel or, on two or three axes, "
         f"{product}. {_INSTEAD}"

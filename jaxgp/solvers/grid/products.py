@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxgp.kernels.base import Kernel, terms
 from jaxgp.linalg.streaming import map_rows
-from jaxgp.solvers.grid.lattice import SLACK, Lattice
+from jaxgp.solvers.grid.lattice import MOST_SLACK, Lattice
 
 
 def _fast_length(least: int) -> int:
@@ -39,7 +39,7 @@ class Nodes(NamedTuple):
         axes = [axis(X[:, c], size) for c, size in zip(lattice.columns, lattice.shape, strict=True)]
         return Nodes(lattice, axes, X[0])
 
-    def locate(self, X: Array, slack: float = 2 * SLACK) -> tuple[Array, Array]:
+    def locate(self, X: Array, slack: float = 1.01 * MOST_SLACK) -> tuple[Array, Array]:
         """The number of each point's node, and whether it is on it, to `slack` steps."""
         node, is_on = jnp.zeros(len(X), jnp.int32), jnp.ones(len(X), bool)
         for column, axis in zip(self.lattice.columns, self.axes, strict=True):
@@ -52,6 +52,20 @@ class Nodes(NamedTuple):
             is_on &= jnp.abs(axis[place] - x) <= allowed * self.lattice.is_even
             node = node * len(axis) + place
         return node, is_on
+
+    def snapped(self, X: Array, rows: Array) -> Array:
+        """Points moved onto their nodes, if they are no farther off than some of the rows are."""
+        if not self.lattice.is_even:
+            return X
+        for column, axis in zip(self.lattice.columns, self.axes, strict=True):
+            step = (axis[-1] - axis[0]) / (len(axis) - 1)
+            off, worst = (
+                axis[0] + step * jnp.round((x[:, column] - axis[0]) / step) - x[:, column]
+                for x in lax.stop_gradient((X, rows))
+            )
+            reach = jnp.minimum(1.01 * jnp.abs(worst).max(), 1.01 * MOST_SLACK * step)
+            X = X.at[:, column].add(jnp.where(jnp.abs(off) <= reach, off, 0))
+        return X
 
     def _by_fft(self, kernel: Kernel) -> Callable[[Array], Array]:
         """The matrix is embedded in a circulant one, of twice the length on each axis."""

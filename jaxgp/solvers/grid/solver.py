@@ -22,7 +22,7 @@ from jaxgp.solvers.iterative.solver import Iterative
 from jaxgp.solvers.iterative.state import IterativeState
 from jaxgp.solvers.limits import require_count
 from jaxgp.solvers.problem import Covariance, Problem
-from jaxgp.solvers.state import Moments, Query
+from jaxgp.solvers.state import Moments, PathwiseUpdate, Query
 from jaxgp.solvers.vecchia.kriging import krige
 from jaxgp.solvers.vecchia.search import Pattern
 from jaxgp.solvers.vecchia.solver import Vecchia
@@ -54,12 +54,18 @@ def _mean_jvp(primals: tuple, tangents: tuple) -> tuple:
 
 
 class GridState(IterativeState):
-    """Its means at the nodes take one product."""
+    """Its means at the nodes take one product. Rounded coordinates count as their nodes'."""
 
     def mean(self, problem: Problem, X: Array) -> Array:
-        return _mean(self, problem, X) if len(X) > 32 else super().mean(problem, X)
+        mean: Any = _mean if len(X) > 32 else IterativeState.mean
+        return mean(self, *self.solver.snapped(problem, X))
+
+    def sample_paths(self, problem: Problem, key: Array, num: int) -> PathwiseUpdate:
+        return super().sample_paths(self.solver.snapped(problem, problem.X)[0], key, num)
 
     def predict(self, problem: Problem, query: Query) -> Moments:
+        problem, X = self.solver.snapped(problem, query.X)
+        query = query._replace(X=X)
         is_solved = self.solver.variance_tolerance or len(problem.X) <= _MOST_SOLVED
         if is_solved or query.full_cov or any(part is not None for part in query[2:]):
             return super().predict(problem, query)
@@ -146,12 +152,18 @@ class Grid(Iterative):
             )
         return self
 
+    def snapped(self, problem: Problem, X: Array) -> tuple[Problem, Array]:
+        """A problem and some points on the nodes, as the products take them to be."""
+        assert self.lattice is not None
+        nodes = Nodes.of(self.lattice, problem.X)
+        return evolve(problem, X=nodes.snapped(problem.X, problem.X)), nodes.snapped(X, problem.X)
+
     def local(self, problem: Problem) -> Vecchia:
         """The solver whose neighbours it borrows."""
         return Vecchia(self.neighbours).prepare(problem)
 
     def matrix(self, problem: Problem, *, unwrap: bool = False) -> tuple[Covariance, Array]:
-        return super().matrix(problem, unwrap=unwrap)
+        return super().matrix(self.snapped(problem, problem.X)[0], unwrap=unwrap)
 
     def multiplier(self, matrix: Covariance) -> Operator:
         assert self.lattice is not None
@@ -175,4 +187,4 @@ class Grid(Iterative):
         return lambda problem: (self._fitted(problem, pattern)[0], local(problem)[1])
 
     def failure(self) -> str:
-        return f"{super().failure()} Or else a traced X is off the lattice that Grid last found."
+        return f"{super().failure()} If X was traced, it may also be off the lattice."

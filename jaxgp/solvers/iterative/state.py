@@ -21,6 +21,11 @@ from jaxgp.solvers.vecchia.factor import covariance_block
 _GUESSED_ROWS, _MARGIN = 640, 0.25
 
 
+def _aim(solver: Any) -> float:
+    """With no neighbours P ≤ A, so the estimate is a bound."""
+    return solver.variance_error * (1 if solver.neighbours == 0 else _MARGIN)
+
+
 def _guess(matrix: Covariance, cross: Array) -> Array:
     """For each point, its weights on the rows that are most correlated with it."""
     diagonal, n = matrix.diagonal(), cross.shape[1]
@@ -40,7 +45,7 @@ def _guess(matrix: Covariance, cross: Array) -> Array:
 def _explained(state: "IterativeState", problem: Problem, cross: Array, axes: int) -> Array:
     """2 bᵀx - xᵀAx, which errs by the square of x's error, and never overstates bᵀA⁻¹b."""
     solver = state.solver
-    solved = state.solve(problem, cross, (_MARGIN * solver.variance_error) ** 0.5)
+    solved = state.solve(problem, cross, _aim(solver) ** 0.5)
     return paired(solved, 2 * cross - solver.multiplier(solver.matrix(problem)[0])(solved), axes)
 
 
@@ -48,14 +53,14 @@ def _explained(state: "IterativeState", problem: Problem, cross: Array, axes: in
 def _explained_variances(state: "IterativeState", problem: Problem, cross: Array) -> Array:
     """The same in fewer products, from a good guess."""
     solver, matrix = state.solver, state.solver.matrix(problem)[0]
-    share = _MARGIN * solver.variance_error
+    share = _aim(solver)
     found = conjugate_gradients(
         solver.multiplier(matrix),
         state.preconditioner,
         cross,
         share**0.5,
         solver.max_iterations,
-        _guess(matrix, cross),
+        None if solver.neighbours == 0 else _guess(matrix, cross),
         verify=share < jnp.finfo(cross.dtype).eps ** 0.5,
     )
     return jnp.where(found.converged, found.quadratic, jnp.nan)
