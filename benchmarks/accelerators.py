@@ -21,6 +21,7 @@ import jaxgp
 from jaxgp import kernels, likelihoods, solvers, svgp
 from jaxgp.linalg import platforms
 from jaxgp.linalg.products import product
+from jaxgp.solvers.vecchia import search
 
 # Autotuning needs a device. The machine code is not counted, so it need not be optimised.
 os.environ["XLA_FLAGS"] = (
@@ -118,10 +119,10 @@ JOBS = {
     "StateSpace, Periodic": Job(GRADIENT, 10**6, 1, (5000, 36, 600, 18), PERIODIC),
     "Inducing(512)": Job(GRADIENT, 10**5, 8, (220, 6, 2.9, 2.3), INDUCING),
     "WeightSpace": Job(GRADIENT, 10**6, 8, (540, 5, 49, 14), FEATURES),
-    "Iterative": Job(GRADIENT, 10**5, 8, (6300, 10, 330, 4.4), model(solver=solvers.Iterative)),
+    "Iterative": Job(GRADIENT, 10**5, 8, (9500, 14, 850, 7.7), model(solver=solvers.Iterative)),
     "Iterative, one product": Job(one_product, 10**5, 8, (960, 0, 50, 0.61)),
-    "Vecchia": Job(GRADIENT, 10**6, 2, (10**6, 10**6, 1e6, 1e6), model(solver=solvers.Vecchia)),
-    "Grid": Job(GRADIENT, 10**6, 2, (10**6, 10**6, 1e6, 1e6), GRID),
+    "Vecchia": Job(GRADIENT, 10**6, 2, (720, 1, 97, 3.2), model(solver=solvers.Vecchia)),
+    "Grid": Job(GRADIENT, 10**6, 2, (5200, 14, 39, 2.9), GRID),
     "Laplace": Job(GRADIENT, 2000, 8, (230, 10, 1.1, 0.32), labels(jaxgp.Laplace)),
     "Variational": Job(GRADIENT, 2000, 8, (205, 8, 0.77, 0.25), labels(jaxgp.Variational)),
     "Minibatch": Job(batch_step, 1024, 8, (215, 10, 0.22, 0.054), INDUCING),
@@ -129,9 +130,14 @@ JOBS = {
 }
 
 
+def unsearched(_: Callable, shapes: list, *args: Any) -> list:
+    """Stands for the host's search for neighbours, whose callback needs a device to compile."""
+    return jax.lax.optimization_barrier([jax.numpy.zeros(shape, np.int32) for shape in shapes])
+
+
 def compiled(request: tuple[str, str]) -> tuple:
     """A job's launches, host waits, gigabytes written and peak gigabytes."""
-    name, dtype = request
+    (name, dtype), search._on_host = request, unsearched
     jax.config.update("jax_enable_x64", True)
     job, topology = (
         JOBS[name],

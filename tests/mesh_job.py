@@ -27,7 +27,8 @@ class Watched(kernels.Matern32):
         def record(device, x, z):
             TILES[int(device)].add((float(x), float(z)))
 
-        if len(X) * len(Z) > 40**2:
+        is_guess = len(X) == len(Z) == 1009 // 16 + 1  # For one variance, made on every device.
+        if len(X) * len(Z) > 40**2 and not is_guess:
             try:
                 device = jax.lax.axis_index("data")
             except NameError:

@@ -11,6 +11,7 @@ from scipy.spatial.distance import cdist
 import jaxgp
 from jaxgp import GP, likelihoods, solvers
 from jaxgp import kernels as k
+from jaxgp.solvers.iterative import control
 from jaxgp.solvers.vecchia import search
 from jaxgp.solvers.vecchia.trees import Neighbourhoods
 
@@ -164,7 +165,15 @@ def test_neighbours_cut_the_iterations_and_leave_the_gradient_right():
     counts = [jaxgp.posterior(each, X, y).diagnostics["iterations"] for each in (low_rank, both)]
     assert counts[1] <= 8 and counts[0] > 50
     found, expected = (ravel_pytree(jax.grad(evidence)(each, X, y))[0] for each in (both, gp))
-    np.testing.assert_allclose(found, expected, rtol=0.03)
+    assert np.abs((found - expected) * ravel_pytree(gp)[0]).max() < 0.1  # Nats, for a factor of e.
+
+
+def test_the_gradients_leaner_control_is_exact_where_the_low_rank_is(monkeypatch):
+    monkeypatch.setattr(control, "MOST_ENTRIES", 0)
+    x, y, mask = np.linspace(0, 4, 701), problem(701)[1], np.arange(701) % 7 > 0
+    gp = GP(k.RBF(0.7) + k.White(0.01), 0.05)
+    gradient = jax.jit(jax.grad(lambda gp: evidence(gp, x, y, mask=mask)))
+    assert_close(gradient(by(solvers.Iterative(1e-9, rank=64), gp)), gradient(gp), 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -53,13 +53,18 @@ def _features(basis: InducingBasis, U: Array, X: Array) -> Array:
     return whiten(U, basis(X).T)
 
 
-def nystrom(matrix: Covariance, rows: Array, mesh: Mesh | None = None) -> tuple[Array, Array]:
-    """Φ from these rows, of shape `(n, rank)`, and the least noise that P may have in each row."""
+def nystrom_basis(matrix: Covariance, rows: Array) -> tuple[InducingBasis, Array, Array]:
+    """The basis on these rows, its factor, and the least noise that P may have in each row."""
     basis = InducingBasis(matrix.kernel, matrix.X[rows], rows >= 0).spread_out()
     # Inverting P subtracts, so its condition number is held to what the dtype can bear.
     count = len(matrix.X) if matrix.mask is None else matrix.mask.sum()
     floor = jnp.finfo(matrix.X.dtype).eps ** 0.68 * count * matrix.scale()
-    U, _ = basis.factor(1e-3 * floor[rows] * len(rows) / len(matrix.X))
+    return basis, basis.factor(1e-3 * floor[rows] * len(rows) / len(matrix.X))[0], floor
+
+
+def nystrom(matrix: Covariance, rows: Array, mesh: Mesh | None = None) -> tuple[Array, Array]:
+    """Φ from these rows, of shape `(n, rank)`, and that least noise."""
+    basis, U, floor = nystrom_basis(matrix, rows)
     return map_rows(Partial(_features, basis, U), matrix.X, len(U), 1024, mesh), floor
 
 

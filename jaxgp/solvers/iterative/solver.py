@@ -17,6 +17,7 @@ from jaxgp.linalg.products import product
 from jaxgp.modules import evolve
 from jaxgp.solvers.base import Cost, Resolution, Solver
 from jaxgp.solvers.iterative.conjugate_gradients import Operator, Solved, conjugate_gradients
+from jaxgp.solvers.iterative.control import control
 from jaxgp.solvers.iterative.preconditioner import Preconditioner, nystrom, scattered_pattern
 from jaxgp.solvers.iterative.state import IterativeState
 from jaxgp.solvers.limits import require_count, require_mesh
@@ -25,10 +26,6 @@ from jaxgp.solvers.problem import Covariance, Problem
 from jaxgp.solvers.protocols import Family
 from jaxgp.solvers.state import Moments, State, sum_rounding, with_own_share
 from jaxgp.solvers.vecchia.search import Pattern
-
-# Past this many rows, a fit does without its gradient's control variate. That is dear, and the
-# error that it removes moves the optimum by only 1 / √probes of a standard error.
-_MOST_CONTROLLED = 8192
 
 
 def _least_noise(dtype: np.dtype) -> float:
@@ -47,14 +44,14 @@ def _is_sharp(problem: Problem) -> Array:
 def _with_derivative(
     matrix: Covariance, R: Array, solved: Array, probes: tuple, value: Array, *, solver: "Iterative"
 ) -> Array:
-    """The evidence, given A⁻¹ of the residuals and probes z; and z, P⁻¹z and P's pattern."""
+    """The evidence, given A⁻¹ of the residuals and probes z; and z and P."""
     return value
 
 
 @_with_derivative.def_jvp
 def _evidence_jvp(primals: tuple, tangents: tuple, *, solver: "Iterative") -> tuple[Array, Array]:
-    matrix, R, solved, (probes, dual, pattern), _ = primals
-    outputs = R.shape[1]
+    matrix, R, solved, (probes, P), _ = primals
+    outputs, dual = R.shape[1], P(probes)
 
     def first_order(matrix: Covariance, R: Array) -> Array:
         """½ αᵀAα - αᵀr, and tr(A⁻¹ dA) as the mean of (P⁻¹z)ᵀ dA (A⁻¹z)."""
@@ -62,14 +59,12 @@ def _evidence_jvp(primals: tuple, tangents: tuple, *, solver: "Iterative") -> tu
         moved = solver.multiplier(matrix)(solved)
         return 0.5 * jnp.sum(left * moved) - jnp.sum(solved[:outputs].T * R)
 
-    def control(matrix: Covariance) -> Array:
-        """Its gradient is that mean's error for P in place of A: 0 on average, and much alike."""
-        P = Preconditioner.of(matrix, pattern, solver.rank_for(len(R)), solver.mesh)
-        return -0.5 * outputs * (P.log_det() + P.mean_square(probes))
+    def error(matrix: Covariance) -> Array:
+        return -0.5 * outputs * control(matrix, P, probes, solver.mesh)
 
     change = eqx.filter_jvp(first_order, (matrix, R), tangents[:2])[1]
-    if probes is not None and jax.tree.leaves(tangents[0]):
-        change += eqx.filter_jvp(control, (lax.stop_gradient(matrix),), tangents[:1])[1]
+    if jax.tree.leaves(tangents[0]):
+        change += eqx.filter_jvp(error, (lax.stop_gradient(matrix),), tangents[:1])[1]
     return _with_derivative(*primals, solver=solver), change
 
 
@@ -114,8 +109,9 @@ class Iterative(Solver):
         require_count(self.neighbours or 0, "neighbours", 0)
 
     def rank_for(self, rows: int) -> int:
-        """The preconditioner's rank."""
-        return min(rows, self.rank or int(np.clip(rows // 640 * 128, 512, 1536)))
+        """The preconditioner's rank, which has more to do if there are no neighbours."""
+        usual = rows // (640 if self.neighbours == 0 else 2048) * 128
+        return min(rows, self.rank or int(np.clip(usual, 512, 1536)))
 
     def probes_for(self, rows: int) -> int:
         """How many probes there are."""
@@ -170,9 +166,7 @@ class Iterative(Solver):
         rank = self.rank_for(len(matrix.X))
         return Preconditioner.of(lax.stop_gradient(matrix), pattern, rank, self.mesh)
 
-    def _conditioned(
-        self, problem: Problem, tolerance: float, is_controlled: bool = True
-    ) -> IterativeState:
+    def _conditioned(self, problem: Problem, tolerance: float) -> IterativeState:
         (matrix, jitter), R, pattern = self.matrix(problem), problem.residual, self.pattern(problem)
         precondition, outputs = self._precondition(matrix, pattern), R.shape[1]
         probes = precondition.probes(jax.random.key(self.seed), self.probes_for(len(R)))
@@ -185,7 +179,7 @@ class Iterative(Solver):
         )
         quadratic = jnp.where(holds, record.quadratic[:outputs].sum(), jnp.nan)
         value = normalise(quadratic, log_det, R, problem.mask)
-        drawn = probes if is_controlled else None, precondition(probes), pattern
+        drawn = probes, precondition
         value = _with_derivative(matrix, R, solved, drawn, lax.stop_gradient(value), solver=self)
         report = {
             "converged": record.converged > 0,
@@ -229,9 +223,7 @@ class Iterative(Solver):
 
         def evidence(point: Array) -> tuple[Array, IterativeState]:
             # The evidence errs by the square of this, which is far below the probes' error.
-            problem = family(point)
-            is_controlled = len(problem.X) <= _MOST_CONTROLLED
-            state = self._conditioned(problem, max(self.tolerance, 1e-3), is_controlled)
+            state = self._conditioned(family(point), max(self.tolerance, 1e-3))
             return state.evidence, state
 
         (value, state), gradient = jax.value_and_grad(evidence, has_aux=True)(point)
