@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import in_process, peak_megabytes, print_row, rmse, serve
+from common import in_process, peak_megabytes, print_row, rmse, serve, standardised, uci
 from scipy.stats import norm
 
 SCORES = ["MAE", "RMSE", "CRPS", "interval score", "coverage"]
@@ -111,12 +111,15 @@ def chosen(options: argparse.Namespace) -> None:
     from jaxgp import GP, kernels, means, solvers
 
     (X, y, Z, truth), fits = heaton(options.data, "satellite"), []
+    rotated = kernels.Anisotropic
     print_row(["kernel", "fit (s)", "log likelihood"], header=True)
     for name, kernel in {
         "Matern12": kernels.Matern12(),
         "Matern32": kernels.Matern32(),
         "Matern32 + Matern12": kernels.Matern32() + kernels.Matern12(),
         "Matern52 + Matern12": kernels.Matern52() + kernels.Matern12(),
+        "Matern32 + Matern12, rotated": rotated(kernels.Matern32()) + rotated(kernels.Matern12()),
+        "Matern52 + Matern12, rotated": rotated(kernels.Matern52()) + rotated(kernels.Matern12()),
     }.items():
         gp = GP(kernel, mean=means.Linear(), solver=solvers.Vecchia())
         fit, seconds = _timed(lambda gp=gp: jaxgp.optimize_hyperparams(gp, X, y))

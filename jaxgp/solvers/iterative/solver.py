@@ -84,7 +84,7 @@ class Iterative(Solver):
         seed: Of the probes.
         mesh: Devices to divide the rows among.
         neighbours: How many the preconditioner gives each row, for what its low rank misses.
-            By default 30, and for thousands of rows in over three columns, up to 128.
+            By default 30, and for thousands of rows in over three columns, up to 160.
     """
 
     state: ClassVar[type[IterativeState]] = IterativeState
@@ -133,7 +133,7 @@ class Iterative(Solver):
     def pattern(self, problem: Problem) -> Pattern:
         """The preconditioner's. At full rank, nothing is left for neighbours to explain."""
         n, d = problem.X.shape
-        usual = 30 if d <= 3 else int(np.clip(min(16 * d, n // 160), 30, 128))
+        usual = 30 if d <= 3 else int(np.clip(min(20 * d, n // 160), 30, 160))
         count = usual if self.neighbours is None else self.neighbours
         return scattered_pattern(problem, count * (self.rank_for(n) < n))
 
