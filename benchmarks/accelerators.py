@@ -119,7 +119,7 @@ JOBS = {
     "StateSpace, Periodic": Job(GRADIENT, 10**6, 1, (5000, 36, 600, 18), PERIODIC),
     "Inducing(512)": Job(GRADIENT, 10**5, 8, (220, 6, 2.9, 2.3), INDUCING),
     "WeightSpace": Job(GRADIENT, 10**6, 8, (540, 5, 49, 14), FEATURES),
-    "Iterative": Job(GRADIENT, 10**5, 8, (9500, 14, 850, 7.7), model(solver=solvers.Iterative)),
+    "Iterative": Job(GRADIENT, 10**5, 8, (9900, 14, 1000, 7.7), model(solver=solvers.Iterative)),
     "Iterative, one product": Job(one_product, 10**5, 8, (960, 0, 50, 0.61)),
     "Vecchia": Job(GRADIENT, 10**6, 2, (720, 1, 97, 3.2), model(solver=solvers.Vecchia)),
     "Grid": Job(GRADIENT, 10**6, 2, (5200, 14, 39, 2.9), GRID),

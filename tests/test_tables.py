@@ -121,6 +121,12 @@ def test_units_that_would_be_dropped_are_refused():
             evidence(GP(k.Sphere(k.RBF())), table, Y)
 
 
+def test_a_file_read_with_the_wrong_separator_is_named():
+    table = pd.read_csv(io.StringIO("a;b\n1;2\n3;4"))
+    with pytest.raises(ValueError, match="no columns.*separator"):
+        evidence(GP(k.RBF()), table.iloc[:, :-1], table.iloc[:, -1])
+
+
 def test_columns_by_name():
     def named(a, b):
         return GP(

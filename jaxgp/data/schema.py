@@ -191,6 +191,8 @@ def read(value: Any, name: str, known: Columns, *, is_new: bool) -> tuple[AnyArr
     table, is_row = frames.columns_of(value), False
     if table is None and is_traced(value) or isinstance(value, jax.Array) and is_plain:
         return as_real(value, name), known
+    if table == {}:
+        raise ValueError(f"{name} has no columns. If it was read from a file, check the separator.")
     names = known.names or ()
     labels: list[str | None]
     if (
