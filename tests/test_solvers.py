@@ -213,3 +213,9 @@ def test_state_space_error_bars_take_linear_memory():
 def test_state_space_refusals(kernel, X, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jaxgp.log_marginal_likelihood(jaxgp.GP(kernel(), solver=solvers.StateSpace()), X, Y)
+
+
+@pytest.mark.parametrize("name", ["tolerance", "variance_tolerance", "probes", "max_iterations"])
+def test_none_is_refused_where_it_is_not_the_default(name):
+    with pytest.raises(ValueError, match=f"{name} must"):
+        solvers.Iterative(**{name: None})

@@ -1,5 +1,6 @@
 """The matrix-free solver: conjugate gradients, and a stochastic log-determinant."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
@@ -100,11 +101,13 @@ class Iterative(Solver):
 
     def __check_init__(self) -> None:
         require_mesh(self.mesh)
-        for name in ("tolerance", "variance_tolerance"):
-            if (value := getattr(self, name)) is not None and not 0 < value < 1:
+        for field in dataclasses.fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if value is None and field.default is None:  # Chosen from the number of rows.
+                continue
+            if name in ("tolerance", "variance_tolerance") and not 0 < (value or 0) < 1:
                 raise ValueError(f"{name} must lie between 0 and 1, but is {value!r}.")
-        for name in ("probes", "max_iterations", "rank"):
-            if (value := getattr(self, name)) is not None:
+            if name in ("probes", "max_iterations", "rank"):
                 require_count(value, name)
         require_count(self.neighbours or 0, "neighbours", 0)
 
