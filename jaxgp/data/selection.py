@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from jaxgp.data.schema import Column
 
 Chosen = tuple[int | str, ...]
@@ -12,10 +10,8 @@ Chosen = tuple[int | str, ...]
 def as_chosen(columns: Any) -> Chosen:
     """Checks one or several positions or names."""
     is_one = isinstance(columns, str) or not hasattr(columns, "__iter__")
-    chosen = [
-        c.item() if isinstance(c, np.generic) else c for c in ([columns] if is_one else columns)
-    ]
-    chosen = [c.item() if getattr(c, "shape", None) == () else c for c in chosen]
+    given = [columns] if is_one else columns
+    chosen = [c.item() if getattr(c, "shape", None) == () else c for c in given]
     if not chosen or not all(type(c) in (int, str) for c in chosen):
         raise TypeError(
             f'columns must be positions or names, as in [0, 2] or "depth", but is {columns!r}.'

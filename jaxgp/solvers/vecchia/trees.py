@@ -72,12 +72,14 @@ class Neighbourhoods:
             stop = min(int(1.25 * places[done]) + count + 1, len(self.order))
             tree, end = _tree(self.points[:stop]), int(np.searchsorted(places, stop))
             for start in range(done, end, _BATCH):
-                todo, asked = np.arange(start, min(start + _BATCH, end)), count * 5 // 4 + 4
-                while len(todo):
-                    near = _query(tree, self.points[places[todo]], asked)
-                    near = _first(near, near < places[todo, None], count)
-                    found[todo] = self._rows(near)
-                    todo = todo[np.sum(near >= 0, axis=1) < np.minimum(count, places[todo])]
+                pending, asked = np.arange(start, min(start + _BATCH, end)), count * 5 // 4 + 4
+                while len(pending):
+                    near = _query(tree, self.points[places[pending]], asked)
+                    near = _first(near, near < places[pending, None], count)
+                    found[pending] = self._rows(near)
+                    pending = pending[
+                        np.sum(near >= 0, axis=1) < np.minimum(count, places[pending])
+                    ]
                     asked *= 2
             done = end
         return found
