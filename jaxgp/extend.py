@@ -16,9 +16,12 @@ from jaxgp.inference.problems import prepared
 from jaxgp.inference.sites import Inference, Observations, Sites
 from jaxgp.kernels.outputs import stacked
 from jaxgp.likelihoods.base import each
-from jaxgp.modules import evolve
+from jaxgp.likelihoods.quadrature import sobol_normals
+from jaxgp.linalg.primitives import einsum
+from jaxgp.modules import Module, evolve
 from jaxgp.parameters import Mark, Marked, Parameterized, as_leaf, prefixed, slots
 from jaxgp.precision import Program, default_dtype, on_device, result_dtype
+from jaxgp.solvers.limits import require_count
 from jaxgp.tracing import Traced, trace
 
 __all__ = [
@@ -30,6 +33,7 @@ __all__ = [
     "Inference",
     "Mark",
     "Marked",
+    "Module",
     "Observations",
     "Parameterized",
     "Program",
@@ -45,6 +49,7 @@ __all__ = [
     "column_names",
     "default_dtype",
     "each",
+    "einsum",
     "evolve",
     "frozen",
     "is_traced",
@@ -55,8 +60,10 @@ __all__ = [
     "prepared",
     "read",
     "require_aligned",
+    "require_count",
     "result_dtype",
     "slots",
+    "sobol_normals",
     "stacked",
     "trace",
 ]

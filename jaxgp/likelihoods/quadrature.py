@@ -37,7 +37,11 @@ def normal_rule(mean: Array, variance: Array, bend: Array, width: Array) -> tupl
 
 
 @functools.cache
-def _sobol_normals(dimension: int, count: int) -> np.ndarray:
+def sobol_normals(dimension: int, count: int) -> np.ndarray:
+    """At least `count` fixed quasi-random draws of standard normals, as columns.
+
+    They come in opposite pairs and have exactly the right covariance, so cubics are exact.
+    """
     from scipy.stats import qmc  # It is slow to import, and seldom needed.
 
     pairs = max(count // 2, 2 ** (2 * dimension).bit_length())
@@ -48,12 +52,9 @@ def _sobol_normals(dimension: int, count: int) -> np.ndarray:
 
 
 def normal_draws(mean: Array, variance: Array, count: int) -> Array:
-    """At least `count` fixed quasi-random draws of independent normals, as columns.
-
-    They come in opposite pairs and have exactly the right covariance, so cubics are exact.
-    """
+    """`sobol_normals` with these means and variances."""
     deviation = jnp.sqrt(variance + jnp.finfo(mean.dtype).tiny ** 0.25)
-    return mean[:, None] + deviation[:, None] * _sobol_normals(len(mean), count).astype(mean.dtype)
+    return mean[:, None] + deviation[:, None] * sobol_normals(len(mean), count).astype(mean.dtype)
 
 
 def _edges(log_function: Callable[[Array], Array], peak: Array) -> Array:

@@ -28,6 +28,7 @@ from jaxgp.modules import evolve
 from jaxgp.parameters import show, slots
 from jaxgp.precision import Program, has_x64, is_bare, program, usual
 from jaxgp.solvers import protocols
+from jaxgp.solvers.limits import require_count
 from jaxgp.tuning.callbacks import Callbacks, takes_key, traced_request
 from jaxgp.tuning.fit import Fit
 from jaxgp.tuning.floor import floored, on_floor
@@ -181,9 +182,7 @@ def _is_fixed(gp: GP) -> bool:
 def _check_request(data: Data, options: Options) -> None:
     batches = [] if options.batch_size is None else [("batch_size", 1)]
     for name, least in [("max_steps", 1), ("restarts", 0), *batches]:
-        value = getattr(options, name)
-        if not isinstance(value, int | np.integer) or value < least:
-            raise ValueError(f"{name} must be a whole number, at least {least}, but is {value!r}.")
+        require_count(getattr(options, name), name, least)
     if batches and (options.has_objective or options.has_tasks):
         raise ValueError("batch_size cannot go with objective or tasks. Use jaxgp.svgp in a loop.")
     if options.optimizer is not None and not hasattr(options.optimizer, "update"):
@@ -215,6 +214,7 @@ def optimize_hyperparams(
     default_priors: bool = True,
     shared_lengthscales: bool = True,
     max_steps: int | None = None,
+    warm_start: bool = False,
     restarts: int = 0,
     key: Array | None = None,
     progress: bool | None = None,
@@ -241,6 +241,8 @@ def optimize_hyperparams(
         shared_lengthscales: Whether independent outputs share their unset lengthscales. Each has
             its own unset variances, noise and mean.
         max_steps: The most evaluations that any one start may have: 500, or 10,000 with batches.
+        warm_start: Whether to start from the model's own values alone. That is several times
+            quicker when they are those of a fit to nearly the same data.
         restarts: How many random starts to add. Each runs to its end on all the rows.
         key: The random key for the restarts, for batches, and for a stochastic objective.
         progress: Whether to show a bar. By default, for a long fit in a terminal or notebook.
@@ -265,7 +267,7 @@ def optimize_hyperparams(
         optimizer, bool(objective), max_steps, restarts, is_stochastic, bool(tasks), batch_size
     )
     _check_request(data, options)
-    options = options._replace(weak=weakly_held(gp) if default_priors else ())
+    options = options._replace(weak=weakly_held(gp) if default_priors else (), has_one_start=bool(warm_start))
     if batch_size:
         minibatch.require_support(gp)
         data, options = placed(data), options._replace(batch_size=min(int(batch_size), len(data.X)))

@@ -58,6 +58,7 @@ class Options(NamedTuple):
         has_tasks: Whether the data is a batch of tasks, whose objectives are summed.
         batch_size: How many rows each step takes, or None for all.
         weak: The names of the hyperparameters that get a default prior if there are few rows.
+        has_one_start: Whether the given values are the only start, but for restarts.
     """
 
     optimizer: Any = None
@@ -68,6 +69,7 @@ class Options(NamedTuple):
     has_tasks: bool = False
     batch_size: int | None = None
     weak: tuple[str, ...] = ()
+    has_one_start: bool = False
 
     @property
     def is_default(self) -> bool:
@@ -112,6 +114,8 @@ class Stage(NamedTuple):
 
 def schedule(gp: GP, rows: int, columns: int, options: Options) -> list[Stage]:
     """The stages of a fit to data of this shape. It reads no value, only shapes and marks."""
+    if options.has_one_start:
+        return [Stage(options, (GIVEN, *_restarts(options)))]
     if options.has_tasks:
         return _multistart(gp, rows, columns, options, False)
     if not gp.solver.cost.is_approximate:
