@@ -11,7 +11,7 @@ from functions import branin, hartmann
 
 
 class Problem(NamedTuple):
-    """A function to minimise in a box. Its first column is the objective, and any others are ≤ 0."""
+    """A function to minimise in a box. It gives the objective, and then any constraints."""
 
     function: Callable[[np.ndarray], np.ndarray]
     upper: list[float]
@@ -157,7 +157,9 @@ class BoTorch:
         effort = {"q": q, "num_restarts": 10, "raw_samples": 512}
         if not problem.categories:
             options = {"sample_around_best": True} if len(problem.upper) > 20 else None
-            found = self._module("optim").optimize_acqf(score, self.bounds, **effort, options=options)
+            found = self._module("optim").optimize_acqf(
+                score, self.bounds, **effort, options=options
+            )
             return found[0].numpy()
         values = [[float(v) for v in range(int(upper) + 1)] for upper in problem.upper]
         found = self._module("optim.optimize_mixed").optimize_acqf_mixed_alternating(

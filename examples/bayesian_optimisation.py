@@ -1,10 +1,8 @@
-"""Minimises the Branin function, whose least value is 0.3979, refitting at each of 30 steps."""
+"""Minimises the Branin function, whose least value is 0.3979, in 35 evaluations."""
 
-import jax
 import numpy as np
 
-import jaxgp
-from jaxgp import acquisition, kernels
+from jaxgp import acquisition
 
 
 def branin(X):
@@ -13,12 +11,10 @@ def branin(X):
     return valley**2 + 10 * (1 - 1 / (8 * np.pi)) * np.cos(a) + 10
 
 
-lower, upper = [-5, 0], [10, 15]
-X = np.random.default_rng(0).uniform(lower, upper, (5, 2))
-for step in range(30):
-    fit = jaxgp.optimize_hyperparams(jaxgp.GP(kernels.Matern52()), X, branin(X))
-    score = acquisition.log_expected_improvement(fit.posterior)
-    X = np.vstack([X, acquisition.maximize(score, lower, upper, jax.random.key(step))])
+search = acquisition.Search(lower=[-5, 0], upper=[10, 15])
+for _ in range(35):
+    X = search.ask()
+    search.tell(X, branin(X))
 
-best = branin(X).min()
-print(f"least value {best:.4f}, at {X[branin(X).argmin()].round(3)}")
+best = branin(search.best())
+print(f"least value {best:.4f}, at {search.best().round(3)}")

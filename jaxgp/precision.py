@@ -169,7 +169,10 @@ class Program:
                 return boundary.staged(self._body, static, self._advise, *arrays)(*arrays)
 
         run.__name__ = run.__qualname__ = self._body.__name__
-        self._compiled, self._compilations = jax.jit(run, static_argnums=0), 0
+        self._compiled = jax.jit(
+            run, static_argnums=0, compiler_options=platforms.compiler_options()
+        )
+        self._compilations = 0
 
     def _sorted(self, args: tuple) -> tuple[tuple, list]:
         settings = tuple(args[i] for i in self._static)

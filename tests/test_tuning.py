@@ -312,3 +312,12 @@ def test_nothing_to_tune():
 def test_misuse_is_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         optimize_hyperparams(default(), X, Y, **options)
+
+
+def test_a_warm_start_runs_from_the_given_values_alone():
+    X = np.linspace(0, 30, 60)
+    y = np.sin(3 * X)
+    smooth = jaxgp.GP(jaxgp.kernels.RBF(100.0, 0.01), 0.5)
+    cold = jaxgp.optimize_hyperparams(smooth, X, y)
+    warm = jaxgp.optimize_hyperparams(smooth, X, y, warm_start=True)
+    assert cold.gp.kernel.lengthscale < 3 < warm.gp.kernel.lengthscale

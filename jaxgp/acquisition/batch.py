@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxtyping import ArrayLike
 
 from jaxgp import Posterior
+from jaxgp.acquisition.box import is_any
 from jaxgp.acquisition.outcomes import Constraints, Outcomes
 from jaxgp.acquisition.scores import LEADERS, Score, as_best, log_mean
 from jaxgp.extend import Module, Program, einsum, locate, require_count, sobol_normals
@@ -135,8 +136,9 @@ def _references(outcomes: Outcomes, best: Any, pending: Any, baseline: int) -> t
 def _score(
     posterior: Posterior, outcomes: Outcomes, best: Any, pending: Any, baseline: int, samples: int
 ) -> Score:
-    if pending is not None:
-        pending = locate(pending, posterior.data.pooled(), posterior.schema) if len(pending) else None
+    pending = (
+        locate(pending, posterior.data.pooled(), posterior.schema) if is_any(pending) else None
+    )
     dtype = posterior.prior.compute_dtype
     references, around = _references(dtype, outcomes, best, pending, baseline)
     setting = _Setting(references, require_count(samples, "samples"))

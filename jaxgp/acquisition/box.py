@@ -23,6 +23,11 @@ def as_columns(given: Any, name: str, width: int) -> tuple[int, ...]:
     return tuple(column % width for column in columns)
 
 
+def is_any(points: Any) -> bool:
+    """Whether some optional points were given."""
+    return points is not None and len(points) > 0
+
+
 class Box(Module):
     """Checked bounds. Its methods take NumPy or JAX arrays, whose last axis is the columns.
 

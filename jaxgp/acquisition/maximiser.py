@@ -11,18 +11,16 @@ import optax
 from jax import Array, lax
 from jaxtyping import ArrayLike
 
-from jaxgp.acquisition.box import Box, as_columns
+from jaxgp.acquisition.box import Box, as_columns, is_any
 from jaxgp.acquisition.scores import Score
 from jaxgp.extend import (
     Program,
     Traced,
     as_real,
-    cast,
     default_dtype,
     evolve,
     is_traced,
     require_count,
-    result_dtype,
     trace,
 )
 
@@ -46,9 +44,14 @@ def _moved(box: Box, unit: Array, uniform: Array, columns: np.ndarray, most: int
 
     `uniform` has 2d + 2 random numbers for each point.
     """
-    order, way, (share, size) = *jnp.split(uniform[..., :-2], 2, -1), jnp.split(uniform[..., -2:], 2, -1)
+    order, way, (share, size) = (
+        *jnp.split(uniform[..., :-2], 2, -1),
+        jnp.split(uniform[..., -2:], 2, -1),
+    )
     order = jnp.where(columns, order, 2)
-    is_moved = order <= jnp.maximum(order.min(-1, keepdims=True), share * min(most / columns.sum(), 1))
+    is_moved = order <= jnp.maximum(
+        order.min(-1, keepdims=True), share * min(most / columns.sum(), 1)
+    )
     step = (2 * way - 1) * jnp.exp(-4.5 * size) / 2
     step += box.is_whole * jnp.sign(step) / (box.span + (box.span == 0))
     return jnp.where(is_moved, jnp.where(box.is_category, way, (unit + step).clip(0, 1)), unit)
@@ -60,7 +63,9 @@ def _first_pools(box: Box, around: Array | None, uniform: Array) -> Array:
     if around is None:
         return anywhere
     share = np.linspace(-0.5, 1.5, len(uniform), dtype=uniform.dtype)[:, None, None]
-    centres = box.to_unit(around).clip(0, 1)[(uniform[..., -1] ** 2 * len(around)).astype(jnp.int32)]
+    centres = box.to_unit(around).clip(0, 1)[
+        (uniform[..., -1] ** 2 * len(around)).astype(jnp.int32)
+    ]
     near = _moved(box, centres, uniform[..., :-2], np.ones(len(box.lower), bool), _MOST_MOVED)
     return jnp.where((uniform[..., -2] < share)[..., None], near, anywhere)
 
@@ -140,8 +145,14 @@ def _held(box: Box, fixed: Mapping[int, Any]) -> Box:
     for column, value in zip(columns, values, strict=True):
         if is_traced(box, value):
             continue
-        if not box.lower[column] <= value <= box.upper[column] or box.is_whole[column] and value % 1:
-            raise ValueError(f"fixed gives column {column} the value {value}, which it cannot hold.")
+        if (
+            not box.lower[column] <= value <= box.upper[column]
+            or box.is_whole[column]
+            and value % 1
+        ):
+            raise ValueError(
+                f"fixed gives column {column} the value {value}, which it cannot hold."
+            )
     return _with_values(box.lower.dtype, box, values, columns)
 
 
@@ -194,7 +205,7 @@ def maximize(
     q = None if q is None else require_count(q, "q")
     effort = _Effort(starts, -(-candidates // starts), require_count(steps, "steps"), q)
     around, exclude = (
-        None if X is None or not len(X) else box.rows(X, name)
+        box.rows(X, name) if is_any(X) else None
         for X, name in ((around, "around"), (exclude, "exclude"))
     )
     around = score.around if around is None and isinstance(score, Score) else around

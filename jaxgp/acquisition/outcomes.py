@@ -49,7 +49,7 @@ class Outcomes(Module):
         self.sign = 1.0 if minimize else -1.0
 
     def each_draw(self, function: Callable, *per_draw: Any) -> Any:
-        """`function(outcomes, *per_draw)`, with a leading axis over draws of the hyperparameters."""
+        """`function(outcomes, *per_draw)`, with a leading axis over the draws."""
         axes = tuple(0 if _count_draws(posterior) else None for posterior in self.posteriors)
         if all(axis is None for axis in axes):
             found = function(self, *jax.tree.map(lambda array: array[0], per_draw))
@@ -62,7 +62,9 @@ class Outcomes(Module):
 
     def predict(self, X: Array, *, full_cov: bool = False) -> tuple[Array, Array]:
         """The means, and the variances or covariances, with a leading axis over the outcomes."""
-        means, spreads = zip(*(p.predict(X, full_cov=full_cov) for p in self.posteriors), strict=True)
+        means, spreads = zip(
+            *(p.predict(X, full_cov=full_cov) for p in self.posteriors), strict=True
+        )
         return jnp.stack([self.sign * means[0], *means[1:]]), jnp.stack(spreads)
 
     def moments(self, X: Array) -> tuple[Array, Array]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -69,13 +68,6 @@ def log_mean(log_values: Array) -> Array:
     return log_values[0] if count == 1 else logsumexp(log_values, axis=0) - math.log(count)
 
 
-@partial(Program, static=(2,))
-def standings(outcomes: Outcomes, best: Any, count: int) -> tuple[Array, Array, Array]:
-    """`Outcomes.standings` for each draw, with any given `best` as the incumbent."""
-    found, worst, rows = outcomes.each_draw(lambda draw: draw.standings(count))
-    return found if best is None else jnp.full_like(found, outcomes.sign * best), worst, rows
-
-
 def as_best(best: ArrayLike | None) -> Any:
     """Checks a value to beat."""
     if best is None:
@@ -108,8 +100,9 @@ def _log_expected_improvement(outcomes: Outcomes, best: Array, X: Array) -> Arra
 
 @Program
 def _incumbents(outcomes: Outcomes, best: Any) -> tuple[Array, Array]:
-    best, _, rows = standings(outcomes.posteriors[0].data.X.dtype, outcomes, best, LEADERS)
-    return best, rows[0]
+    """The value to beat in each draw, and the best points so far."""
+    found, _, rows = outcomes.each_draw(lambda draw: draw.standings(LEADERS))
+    return found if best is None else jnp.full_like(found, outcomes.sign * best), rows[0]
 
 
 def log_expected_improvement(
@@ -137,8 +130,8 @@ def log_expected_improvement(
     0.3989
     """
     outcomes = Outcomes(posterior, constraints, minimize)
-    incumbents = _incumbents(posterior.prior.compute_dtype, outcomes, as_best(best))
-    return Score(outcomes, *incumbents, _log_expected_improvement, posterior.schema)
+    best, around = _incumbents(posterior.prior.compute_dtype, outcomes, as_best(best))
+    return Score(outcomes, best, around, _log_expected_improvement, posterior.schema)
 
 
 @Program
@@ -154,7 +147,9 @@ def confidence_bound(posterior: Posterior, width: float = 2.0, *, minimize: bool
     >>> jaxgp.acquisition.confidence_bound(jaxgp.posterior(gp, [0.0], [0.0]))([50.0]).item()
     2.0
     """
-    return Score(Outcomes(posterior, (), minimize), width, None, _confidence_bound, posterior.schema)
+    return Score(
+        Outcomes(posterior, (), minimize), width, None, _confidence_bound, posterior.schema
+    )
 
 
 def _thompson(path: Callable, sign: float, X: Any) -> Array:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import ArrayLike
 
@@ -207,7 +206,7 @@ class Search:
         self.pending, self.constraints = self._still_pending(points), np.vstack([old, new])
         self.X, self.y = np.vstack([self.X, points]), np.append(self.y, Y[:, 0])
         self.noisy |= any(
-            np.any(abs(self.y[(self.X == point).all(axis=1)] - value) > 1e-6 * abs(value))
+            np.any(abs(self.y[(point == self.X).all(axis=1)] - value) > 1e-6 * abs(value))
             for point, value in zip(points, Y[:, 0], strict=True)
         )
 

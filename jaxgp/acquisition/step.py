@@ -14,12 +14,10 @@ from jaxtyping import ArrayLike
 
 from jaxgp import GP, Posterior, kernels, optimize_hyperparams, param
 from jaxgp.acquisition.batch import batch_log_noisy_expected_improvement
-from jaxgp.acquisition.box import Box
+from jaxgp.acquisition.box import Box, is_any
 from jaxgp.acquisition.maximiser import maximize
 from jaxgp.acquisition.scores import log_expected_improvement
 from jaxgp.extend import Program, as_real, cast, default_dtype, is_traced, require_count
-import os
-T = eval(os.environ.get("T", "{}"))
 
 # Below this share of an outcome's variance as noise, its values are taken as they were told.
 _EXACT = 1e-4
@@ -52,19 +50,19 @@ def _widths(box: Box) -> Array:
 def _model(box: Box, level: Array, start: Array) -> GP:
     """A Matérn 5/2 model with weak priors, for an outcome of unit variance about this level."""
     width = len(box.lower)
-    usual, quiet = T.get("lc", -1.6) + T.get("ld", .5) * math.log(width), T.get("nc", -7)
+    usual, quiet = math.log(0.2 * math.sqrt(width)), -6.0
     centres = np.array([*[math.exp(usual)] * width, 1, math.exp(quiet), 0], start.dtype)
     start = jnp.where(jnp.isnan(start), centres, start)
     lengths, (variance, noise, shift) = start[:width] * _widths(box), start[width:]
-    kernel = getattr(kernels, T.get("k", "Matern52"))(
-        param(lengths, prior=partial(_log_normal, usual + jnp.log(_widths(box)), T.get("ls", 1.7))),
-        param(variance, prior=partial(_log_normal, 0.0, T.get("vs", 1.0))),
+    kernel = kernels.Matern52(
+        param(lengths, prior=partial(_log_normal, usual + jnp.log(_widths(box)), 1.4)),
+        param(variance, prior=partial(_log_normal, 0.0, 1.0)),
     )
     # It only asks whether two labels are equal, so it need not know how many there are.
     return GP(
         kernel.with_levels(tuple(np.where(box.is_category, 2, 0).tolist())),
-        param(noise, bounds=(1e-8, 2), prior=partial(_log_normal, quiet, T.get("ns", 3.0))),
-        param(level + shift, prior=lambda mean: -0.5 * ((mean - level) / T.get("mu", 2)) ** 2),
+        param(noise, bounds=(1e-8, 2), prior=partial(_log_normal, quiet, 2.5)),
+        param(level + shift, prior=lambda mean: -0.5 * ((mean - level) / 2) ** 2),
     )
 
 
@@ -77,12 +75,14 @@ def _surrogate(box: Box, X: Array, y: Array, start: Array) -> tuple[Posterior, A
     level = jnp.mean(y / scale, where=seen)
     X = jnp.where(seen[:, None], X, box.lower)
     fit = optimize_hyperparams(
-        _model(box, level, start), X, y / scale, mask=seen, warm_start=True, max_steps=T.get("ms", 30)
+        _model(box, level, start), X, y / scale, mask=seen, warm_start=True, max_steps=30
     )
     gp = fit.gp
-    kernel = getattr(gp.kernel, "kernel", gp.kernel)
+    kernel: Any = getattr(gp.kernel, "kernel", gp.kernel)
     believed = jnp.where(seen & (gp.noise_variance > _EXACT), scale * fit.posterior.mean(X), y)
-    tuned = jnp.hstack([kernel.lengthscale / _widths(box), kernel.variance, gp.noise_variance, gp.mean - level])
+    tuned = jnp.hstack(
+        [kernel.lengthscale / _widths(box), kernel.variance, gp.noise_variance, gp.mean - level]
+    )
     return fit.posterior, believed, tuned
 
 
@@ -105,7 +105,7 @@ def _propose(
         score = log_expected_improvement(posterior, **goal)
     else:
         score = batch_log_noisy_expected_improvement(
-            posterior, pending=pending, baseline=T.get("b", 16), samples=T.get("S", 128), **goal
+            posterior, pending=pending, baseline=16, samples=128, **goal
         )
     taken = X if pending is None else jnp.vstack([X, pending])
     points = maximize(
@@ -117,15 +117,14 @@ def _propose(
         integers=box.integers,
         categories=box.categories,
         exclude=None if noisy else taken,
-        candidates=T.get("c", 512),
-        starts=T.get("st", 8),
-        steps=T.get("steps", 40),
+        candidates=512,
+        steps=40,
     )
     return Proposal(points, believed.T, tuned)
 
 
 def propose(
-    key: Array,
+    key: ArrayLike,
     X: ArrayLike,
     y: ArrayLike,
     lower: ArrayLike,
@@ -176,7 +175,7 @@ def propose(
     start = cast(np.full(shape, np.nan) if start is None else as_real(start, "start"), dtype)
     if start.shape != shape:
         raise ValueError(f"start must have shape {shape}, but has {start.shape}.")
-    pending = box.rows(pending, "pending") if pending is not None and len(pending) else None
+    pending = box.rows(pending, "pending") if is_any(pending) else None
     settings = require_count(q, "q"), bool(minimize), bool(noisy)
     return _propose(dtype, key, box, points, Y, pending, start, *settings, given=(X, y))
 

@@ -133,6 +133,11 @@ def is_targeted() -> bool:
     return _targets.value is not None
 
 
+def compiler_options() -> dict[str, Any]:
+    """For a bare call. On a CPU, JAX 0.10's older emitters compile in half the time."""
+    return {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+
+
 def block_rows(n: int) -> int:
     """The height of a stored factor's block rows. It sets shapes, so all platforms share it."""
     return n if n <= 512 else even_split(n, max(384, -(-n // 6)))

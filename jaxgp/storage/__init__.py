@@ -10,24 +10,27 @@ from typing import Any
 import numpy as np
 
 from jaxgp import GP, Fit, Posterior
+from jaxgp.acquisition import Search
 from jaxgp.extend import is_traced
 from jaxgp.storage import archive, probes, version_1
 from jaxgp.storage.archive import Refusal
 from jaxgp.storage.nodes import Reader, Writer
 
 VERSION = 2
+Saved = GP | Posterior | Fit | Search
 
 
-def save(path: str | os.PathLike, obj: GP | Posterior | Fit) -> None:
-    """Writes a model, posterior or fit to exactly this path. The file appears whole or not at all.
+def save(path: str | os.PathLike, obj: Saved) -> None:
+    """Writes a model, posterior, fit or search to exactly this path, whole or not at all.
 
     It holds the structure, values, marks and data, with all their digits. It holds no code:
     functions, priors and classes of your own are stored by name, and given again to `load`. A file
     that is replaced keeps its permissions, and a symbolic link is followed.
     """
-    if not isinstance(obj, GP | Posterior | Fit):
+    if not isinstance(obj, Saved):
         raise TypeError(
-            f"save(path, obj) takes a GP, Posterior or Fit, but obj is a {type(obj).__name__}."
+            "save(path, obj) takes a GP, Posterior or Fit, or a Search, but obj is a "
+            f"{type(obj).__name__}."
         )
     if is_traced(obj):
         raise TypeError("obj is traced, so it has no values. Call save outside jit, grad and vmap.")
@@ -74,7 +77,7 @@ def load(path: str | os.PathLike, *, like: GP | None = None) -> Any:
             the same way. Only that code is taken from it; values and weights come from the file.
 
     Returns:
-        The `GP`, `Posterior` or `Fit`.
+        The `GP`, `Posterior`, `Fit` or `Search`.
 
     Raises:
         ValueError: If the file is truncated, foreign or newer, or needs code that `like` lacks or
@@ -84,7 +87,7 @@ def load(path: str | os.PathLike, *, like: GP | None = None) -> Any:
         raise TypeError(f"like must be a jaxgp.GP, but is a {type(like).__name__}.")
     try:
         obj = _decode(*archive.read(path), like)
-        if not isinstance(obj, GP | Posterior | Fit):
+        if not isinstance(obj, Saved):
             raise Refusal("was not written by jaxgp.save.")
     except Refusal as error:
         raise ValueError(f"{os.fspath(path)} {error}") from error.__cause__

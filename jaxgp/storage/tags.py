@@ -23,6 +23,7 @@ from jaxgp import (
     solvers,
     svgp,
 )
+from jaxgp.acquisition import Search
 from jaxgp.extend import Column, Columns, Data, Function, Marked, Schema, as_leaf, evolve
 
 
@@ -106,6 +107,14 @@ def _of_columns(kernel: kernels.On) -> dict[str, Any]:
     return {"columns": slice(*kernel.columns) if kernel.is_slice else kernel.columns}
 
 
+def _search(lower: Any, upper: Any, **stored: Any) -> Search:
+    record = {name: stored.pop(name) for name in _RECORD.split()}
+    search = Search(lower, upper, **stored)
+    vars(search).update(record)
+    return search
+
+
+_RECORD = "X y constraints pending drawn steps hyperparameters"
 TAGS = {
     "GP": Tag(GP, "kernel noise_variance mean solver likelihood inference dtype schema", _model),
     "Schema": Tag(Schema, "inputs outputs"),
@@ -125,6 +134,9 @@ TAGS = {
         "posterior status steps history at_bounds at_precision_limit has_default_priors",
         _fit,
         _of_fit,
+    ),
+    "acquisition.Search": Tag(
+        Search, f"lower upper integers categories seed minimize noisy initial {_RECORD}", _search
     ),
     "function": Tag(Function, "function parameters", _function, _of_function),
     "kernels.RBF": Tag(kernels.RBF, "lengthscale variance"),

@@ -267,7 +267,9 @@ def optimize_hyperparams(
         optimizer, bool(objective), max_steps, restarts, is_stochastic, bool(tasks), batch_size
     )
     _check_request(data, options)
-    options = options._replace(weak=weakly_held(gp) if default_priors else (), has_one_start=bool(warm_start))
+    options = options._replace(
+        weak=weakly_held(gp) if default_priors else (), has_one_start=bool(warm_start)
+    )
     if batch_size:
         minibatch.require_support(gp)
         data, options = placed(data), options._replace(batch_size=min(int(batch_size), len(data.X)))
