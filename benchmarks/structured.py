@@ -1,6 +1,6 @@
 """Inducing points, conjugate gradients, several outputs and classification, beside the peers.
 
-Each library runs in a process of its own, in float64, and the answers are printed side by side.
+Each library runs in a process of its own, in float64, and it fails if their answers disagree.
 `--also PYTHON` adds jaxgp under another interpreter. Install the `peers` extra.
 """
 
@@ -162,6 +162,29 @@ def outputs_gpjax(n: int) -> Call:
     return compiled(evidence, lambda: values, X, y, lambda g: g[0][0])
 
 
+def outputs_gpytorch(n: int) -> Call:
+    """Its Kronecker multitask kernel, which like ours takes eigenvectors of the two factors."""
+    X, y, lengthscale, mixing = _outputs(n)
+    gpt, torch, scaled, _ = _torch_model(lengthscale)
+    X, y, matern = torch.as_tensor(X), torch.as_tensor(y), scaled.base_kernel
+    kernel = gpt.kernels.MultitaskKernel(matern, OUTPUTS, rank=2).double()
+    tasks = kernel.task_covar_module
+    tasks.covar_factor.data, tasks.var = torch.as_tensor(mixing), torch.ones(OUTPUTS).double()
+    noise = gpt.likelihoods.MultitaskGaussianLikelihood(OUTPUTS, has_global_noise=False).double()
+    noise.task_noises = torch.full((OUTPUTS,), NOISE, dtype=torch.float64)
+
+    def call() -> tuple[Any, Any]:
+        kernel.zero_grad()
+        prior = gpt.distributions.MultitaskMultivariateNormal(0 * y, kernel(X))
+        with gpt.settings.max_cholesky_size(n):  # No less would be exact, and no more Kronecker.
+            value = noise(prior).log_prob(y)
+            value.backward()
+        raw = matern.raw_lengthscale
+        return value.item(), (raw.grad / raw.sigmoid())[0, 0].item()
+
+    return call
+
+
 def _labels(n: int) -> tuple:
     rng = np.random.default_rng(0)
     X = rng.normal(size=(2 * n, 4))
@@ -208,9 +231,16 @@ JOBS: dict[str, tuple[int, dict[str, Callable[[int], Call]]]] = {
             "GPyTorch, rank 200": lambda n: _iterative_gpytorch(n, 200),
         },
     ),
-    "outputs": (500, {"jaxgp": outputs_jaxgp, "GPJax": outputs_gpjax}),
+    "outputs": (
+        500,
+        {"jaxgp": outputs_jaxgp, "GPJax": outputs_gpjax, "GPyTorch": outputs_gpytorch},
+    ),
     "classification": (2000, {"jaxgp": classification_jaxgp, "sklearn": classification_sklearn}),
 }
+
+
+# How near the approximate methods' answers must be, relatively and absolutely.
+AGREEMENT = {"iterative": (0.01, 10 * RESIDUAL), "classification": (0.02, 0)}
 
 
 def worker(job: str, library: str, n: int) -> dict:
@@ -230,13 +260,19 @@ def main() -> None:
     parser.add_argument("--also", nargs="+", default=[], metavar="PYTHON")
     options = parser.parse_args()
     print_row(["job", "n", "library", "first (s)", "warm (s)", "peak (MB)", "answers"], header=True)
+    has_agreed = True
     for job in options.jobs:
         n, peers = options.rows or JOBS[job][0], [] if options.alone else list(JOBS[job][1])[1:]
         entrants = [("jaxgp", python) for python in (sys.executable, *options.also)]
+        ours = None
         for library, python in entrants + [(peer, sys.executable) for peer in peers]:
             found = in_process(__file__, {"job": job, "library": library, "n": n}, python)
             answers = found.get("failed") or ", ".join(f"{a:.8g}" for a in found["answer"])
             print_row([job, n, library, *map(found.get, ("first", "warm", "peak")), answers])
+            ours = ours or found["answer"]
+            if "answer" in found:
+                has_agreed &= np.allclose(found["answer"], ours, *AGREEMENT.get(job, (1e-6, 0)))
+    sys.exit(0 if has_agreed else "The answers disagree.")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import importlib
 import types
 
 from jaxgp import kernels, likelihoods, means, noise, solvers, svgp
+from jaxgp.caching import use_disk_cache
 from jaxgp.data.schema import encoded
 from jaxgp.inference.evidence import log_marginal_likelihood
 from jaxgp.inference.joint import log_joint_density
@@ -60,6 +61,7 @@ __all__ = [
     "solvers",
     "svgp",
     "unconstrain",
+    "use_disk_cache",
 ]
 
 

@@ -209,6 +209,11 @@ def admit_tasks(gp: GP, X: Any, y: Any, y_var: Any, mask: Any) -> tuple[GP, Data
     return model, jax.tree.map(lambda array: array.reshape(*X.shape[:2], -1), data), None
 
 
+def active_rows(gp: GP, data: Data) -> Data:
+    """The data without its masked rows, where those would add to a cubic cost."""
+    return data.without_masked() if data.mask is not None and gp.solver.cost.order >= 3 else data
+
+
 def smaller(gp: GP, *_: Any) -> str:
     """What to do if a model's solver needs too much memory."""
     return gp.solver.cost.advice

@@ -5,7 +5,9 @@ Neither depends on JAX's x64 flag being on, and no call leaves a JAX setting cha
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -128,6 +130,28 @@ def _fewer(*_: Any) -> str:
     return "Give it fewer points at a time."
 
 
+_compilers: ContextVar[ThreadPoolExecutor | None] = ContextVar("compilers", default=None)
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """A context in which bare programs only compile, side by side, and give their results' shapes.
+
+    XLA compiles one program while Python traces the next. Calls on those shapes are then warm.
+    """
+    with ThreadPoolExecutor() as compilers:
+        token = _compilers.set(compilers)
+        try:
+            yield
+        finally:
+            _compilers.reset(token)
+
+
+def is_rehearsal() -> bool:
+    """Whether `rehearsal` is in force."""
+    return _compilers.get() is not None
+
+
 class _Full(Exception):
     """A program needs one more compilation than it may keep."""
 
@@ -189,11 +213,18 @@ class Program:
                 return boundary.staged(self._body, static, self._advise, *arrays)(*arrays)
         with (jax.enable_x64 if boundary.has_our_settings() else boundary.settings)(x64):  # type: ignore[operator]
             try:
-                results = self._compiled(static, *arrays)
+                results = self._run(static, arrays)
             except _Full:
                 self._forget()
-                results = self._compiled(static, *arrays)
+                results = self._run(static, arrays)
         return _to_numpy(results) if is_converted and not narrow else results
+
+    def _run(self, static: tuple, arrays: list) -> Any:
+        if (compilers := _compilers.get()) is None:
+            return self._compiled(static, *arrays)
+        lowered = self._compiled.lower(static, *arrays)
+        compilers.submit(lowered.compile)  # If it fails, so will the real call.
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), lowered.out_info)
 
     def _staged(self, dtype: np.dtype, args: tuple) -> Any:
         settings, arrays = self._sorted(args)

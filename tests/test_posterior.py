@@ -259,3 +259,19 @@ def test_with_every_row_masked_the_prior_returns():
     gp = jaxgp.GP(k.Warp(jnp.log, k.RBF(variance=2.0)), mean=3.0)
     posterior = jaxgp.posterior(gp, [1.0], [np.nan], mask=[False], capacity=4)
     assert_close(posterior.predict([5.0]), (np.array([3.0]), np.array([2.0])), 1e-15)
+
+
+def test_a_bare_call_factorises_no_masked_rows_and_answers_for_them_all(tmp_path):
+    (X, y), Z = problem(150), problem(4, seed=1)[0]
+    mask = np.arange(150) % 3 == 1
+    masked = jaxgp.posterior(model(), X, np.where(mask, y, np.nan), mask=mask)
+    plain = jaxgp.posterior(model(), X[mask], y[mask])
+    assert len(masked.solution.state.weights) == 64
+    assert_close(masked.predict(), plain.predict(X), 1e-10)
+    assert_close([part[mask] for part in masked.loo()], plain.loo(), 1e-10)
+    assert np.isnan(masked.loo().mean[~mask]).all()
+    assert_close(masked.update(Z, y[:4]).mean(X), plain.update(Z, y[:4]).mean(X), 1e-10)
+    evidence = jaxgp.log_marginal_likelihood(model(), X, y, mask=mask)
+    assert_close(evidence, plain.log_marginal_likelihood, 1e-10)
+    jaxgp.save(tmp_path / "masked", masked)
+    assert_close(jaxgp.load(tmp_path / "masked").predict(), masked.predict(), 1e-10)

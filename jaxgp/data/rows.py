@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxgp.data import arrays
 from jaxgp.modules import Module, evolve
-from jaxgp.precision import is_bare
+from jaxgp.precision import is_bare, to_host
 
 
 class Data(Module):
@@ -78,6 +78,16 @@ class Data(Module):
         stride = next(k for k in itertools.count(round(0.618034 * n)) if math.gcd(k, n) == 1)
         rows = (start + jnp.asarray(np.arange(size + 1) * stride % n, jnp.int32)) % n
         return jax.tree.map(lambda array: array[rows[:-1]], self), rows[-1]
+
+    def without_masked(self) -> "Data":
+        """The observed rows in order, at a padded size, if a bare call can so have fewer rows."""
+        if self.mask is None or self.X.ndim > 2 or not is_bare() or arrays.is_traced(self):
+            return self
+        rows = np.flatnonzero(to_host(self.mask).any(axis=1))
+        if not 0 < (size := padded_size(len(rows))) < len(self.X):
+            return self
+        kept = jax.tree.map(lambda array: to_host(array)[rows], self)
+        return arrays.beside(kept.padded(size), self.X)
 
     def padded(self, rows: int) -> "Data":
         """The data with masked rows added at the end, to make `rows` in all."""

@@ -12,7 +12,7 @@ from jaxgp.data.rounding import USE_FLOAT64
 from jaxgp.inference.problems import build_problem, inference_of, observations_of
 from jaxgp.kernels import Derivatives
 from jaxgp.kernels.derivatives import too_rough
-from jaxgp.model import GP, admit, smaller
+from jaxgp.model import GP, active_rows, admit, smaller
 from jaxgp.precision import FLOAT32, Program, to_host
 
 
@@ -77,6 +77,6 @@ def log_marginal_likelihood(
     -1.2655
     """
     model, data = admit(gp, X, y, y_var, mask)
-    value = _evidence(data.X.dtype, model, data, given=(X, y))
+    value = _evidence(data.X.dtype, model, active_rows(gp, data), given=(X, y))
     require_success(gp, value)
     return value

@@ -26,7 +26,7 @@ from jaxgp.kernels.base import terms
 from jaxgp.kernels.derivatives import require_smooth, too_rough
 from jaxgp.likelihoods.base import new_arguments
 from jaxgp.linalg import boundary, meshes
-from jaxgp.model import GP, admit_table, checked, count, surveyed
+from jaxgp.model import GP, active_rows, admit_table, checked, count, surveyed
 from jaxgp.modules import Module, assemble, evolve, pytree_method
 from jaxgp.parameters import as_given
 from jaxgp.precision import Program, exemplar, for_caller, has_x64, is_bare, on_device, to_host
@@ -66,6 +66,7 @@ class Posterior(Conditioned):
             when it was made. `gp` is the one to go on with.
         data: The observations, followed by any spare rows.
         solution: The solver's factorisation, and any sites.
+        active: The rows that were factorised, if masked ones were left out.
         used: How many rows are in use, or None if there are no spare ones.
         schema: The names, units and levels of the columns, unless X and y were plain arrays.
         exemplar: An empty array of the data's kind, JAX or NumPy, for calls that are given none.
@@ -76,6 +77,7 @@ class Posterior(Conditioned):
     schema: Schema | None = eqx.field(static=True, default=None)
     exemplar: Any = None
     code: Code = eqx.field(static=True, default=())
+    active: Data | None = None
 
     @staticmethod
     def from_data(
@@ -164,7 +166,8 @@ class Posterior(Conditioned):
             )
         if given is not None and given[0] is None:
             given = (self.exemplar,)
-        model = assemble(Conditioned, prior=self.prior, data=self.data, solution=self.solution)
+        data = self.data if self.active is None else self.active
+        model = assemble(Conditioned, prior=self.prior, data=data, solution=self.solution)
         return program(dtype, model, *args, given=given)
 
     def _at(
@@ -179,6 +182,9 @@ class Posterior(Conditioned):
         return at_shared_size(
             lambda *rows: self._run(program, *rows, *args, given=given), rows, axes
         )
+
+    def _with_all_rows(self) -> "Posterior":
+        return condition(self.prior, self.code, self.data, None, None, self.schema, ())
 
     def _locate(self, X: ArrayLike | None) -> Array:
         if self.data.X.ndim > 2:
@@ -381,7 +387,7 @@ class Posterior(Conditioned):
 
         Masked rows are NaN. So are spare rows, which are kept only when the posterior is traced.
         """
-        found = self._run(programs.loo)
+        found = self._run(programs.loo, None if self.active is None else self.data.observed())
         is_checked = self.prior.solver.cost.iterates or not self.prior.is_gaussian
         if is_checked and not arrays.is_traced(found):
             seen, variance = map(to_host, (self.data.observed(), found.variance))
@@ -408,6 +414,8 @@ class Posterior(Conditioned):
         """
         new = self._observe(X, y, y_var, mask, arguments)
         capacity = self.capacity
+        if self.active is not None:  # New rows follow the old, masked ones included.
+            self = evolve(self, solution=self._with_all_rows().solution, active=None)
         if not arrays.is_traced(self.used) and self.used is not None and int(self.used) > capacity:
             raise ValueError("This posterior lost rows when a traced update outgrew its capacity.")
         if not arrays.is_traced(self.used) and (size := int(self.size) + len(new.X)) > capacity:
@@ -458,7 +466,8 @@ def condition(
         data.X.dtype, gp, data, size, int(capacity or data.X.shape[-2])
     )
     kind = exemplar(data.X.shape[:-2], *given)
-    return assemble(Posterior, **vars(found), used=size, schema=schema, exemplar=kind, code=code)
+    fields = {"used": size, "schema": schema, "exemplar": kind, "code": code, "active": None}
+    return assemble(Posterior, **vars(found), **fields)
 
 
 def placed(data: Data) -> Data:
@@ -484,7 +493,7 @@ def from_values(
     """`condition`, for `placed` data and the posterior of the inducing values."""
     prior, solution = programs.from_values(gp.compute_dtype, gp, data, values, refine)
     fields = {"used": None, "schema": schema, "exemplar": exemplar((), *given), "code": code}
-    return assemble(Posterior, prior=prior, data=data, solution=solution, **fields)
+    return assemble(Posterior, prior=prior, data=data, solution=solution, active=None, **fields)
 
 
 def posterior(
@@ -515,6 +524,9 @@ def posterior(
             )
         if is_bare() and capacity <= 2**20:  # A solver may yet refuse a larger one.
             data = data.padded(capacity)
-    result = condition(model, code_of(gp), data, used, capacity, schema, (X, y))
+    active = active_rows(gp, data) if capacity is None else data
+    result = condition(model, code_of(gp), active, used, capacity, schema, (X, y))
+    if active is not data:
+        result = evolve(result, data=on_device(data, data.X.dtype), active=result.data)
     require_success(gp, result.solution.evidence)
     return result

@@ -266,7 +266,8 @@ def components(model: Conditioned, X: Array) -> list[Prediction]:
 
 
 @program(advise=_smaller)
-def loo(model: Conditioned) -> Prediction:
+def loo(model: Conditioned, observed: Array | None = None) -> Prediction:
+    """`observed` is the mask of the whole data, if the model has only its observed rows."""
     regression, state = _regression(model), model.solution.state
     prior_mean = _prior_mean(model, regression.X)
     if model.prior.is_gaussian:
@@ -285,7 +286,12 @@ def loo(model: Conditioned) -> Prediction:
         mean, variance = cavities(regression, state)
         columns = mean + prior_mean, variance, seen.noise
         moments = in_chunks(model.prior.likelihood, "moments", seen.data.arguments, *columns)
-    return _prediction(model, *(jnp.where(model.data.observed(), a, jnp.nan) for a in moments))
+    if observed is None:
+        observed = model.data.observed()
+    else:
+        source = jnp.cumsum(observed.any(axis=1)) - 1
+        moments = moments[0][source], moments[1][source]
+    return _prediction(model, *(jnp.where(observed, a, jnp.nan) for a in moments))
 
 
 def _conditioned(gp: GP, data: Data, capacity: int) -> Conditioned:

@@ -1,12 +1,15 @@
-"""All our uses of JAX's private names, for calls whose settings differ from their caller's."""
+"""All our uses of JAX's private names."""
 
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
-from jax._src import dtypes, util
+from jax._src import callback, dtypes, util
 from jax._src.literals import TypedNdArray
+from jax.extend import core
+from jax.interpreters import mlir
 
 # Like `lru_cache`, but it heeds JAX's settings, and `jax.clear_caches`.
 cached = util.cache(max_size=128)
@@ -45,3 +48,38 @@ def _converted(array: np.ndarray) -> np.ndarray:
 
 
 dtypes.register_canonicalize_value_handler(np.ndarray, _converted)
+
+_host = core.Primitive("host_callback")
+_host.multiple_results = True
+
+
+def on_host(function: Callable, shapes: Any, *args: Any) -> list:
+    """`jax.pure_callback` for results of int32, without its copy of the arguments to a device.
+
+    That copy needs a free thread of XLA's, and so never ends in a process that has one core.
+    """
+    types = tuple(jax.core.ShapedArray(shape, np.int32) for shape in shapes)
+    run = jax.custom_batching.sequential_vmap(
+        lambda *args: _host.bind(*args, function=function, types=types)
+    )
+    return run(*args)
+
+
+def _lower_host(context: Any, *args: Any, function: Callable, types: tuple) -> Any:
+    sharding = callback._callback_op_sharding(context.module_context.axis_context, None, types)
+    return callback.emit_python_callback(
+        context,
+        lambda *arrays: tuple(np.asarray(found, np.int32) for found in function(*arrays)),
+        None,
+        args,
+        context.avals_in,
+        types,
+        has_side_effect=False,
+        returns_token=False,
+        sharding=sharding,
+    )[0]
+
+
+_host.def_impl(lambda *args, **params: jax.jit(lambda: _host.bind(*args, **params))())
+_host.def_abstract_eval(lambda *_, function, types: types)
+mlir.register_lowering(_host, _lower_host)

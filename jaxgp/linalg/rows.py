@@ -1,10 +1,12 @@
 """Summaries and samples of rows that do not depend on their order or units."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 
+@jax.jit
 def moments(values: Array, observed: Array) -> tuple[Array, Array]:
     """The mean and deviation of each column. The deviation of a constant one is exactly 0."""
     observed = jnp.broadcast_to(observed, values.shape)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from jaxgp.linalg import platforms
 from jaxgp.model import smaller
-from jaxgp.precision import is_bare, program
+from jaxgp.precision import is_bare, is_rehearsal, program
 from jaxgp.tuning.floor import least_real_gain
 from jaxgp.tuning.objective import Objective
 from jaxgp.tuning.optimizers import RUNNING, Progress, pace
@@ -133,9 +133,10 @@ def minimize(
     """Runs a stage to its end, or until Ctrl-C; the flag is true for the latter."""
     X = objective.data.X
     if not is_bare():
-        return advance(X.dtype, *lax.stop_gradient((objective, states)), np.int32(2**31 - 1))[
-            0
-        ], False
+        held = lax.stop_gradient((objective, states))
+        return advance(X.dtype, *held, np.int32(2**31 - 1))[0], False
+    if is_rehearsal():
+        return advance(X.dtype, objective, states, np.int32(1))[0], False
     budget = max(1, min(64, int(2e9 / math.prod(X.shape[:-1]) / X.shape[-2] ** 2)))
     try:
         while True:

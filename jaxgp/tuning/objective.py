@@ -26,6 +26,12 @@ from jaxgp.tuning.schedule import WINNER, Stage, wants_curvature
 from jaxgp.tuning.space import Space
 
 
+@jax.jit
+def _model(space: Space, data: Data, point: Array) -> GP:
+    """One evaluation uses it many times over, and `jit` then traces it only once."""
+    return floored(space.decode(point), data, fixed_too=True)
+
+
 class Objective(eqx.Module):
     """Minus the evidence, or a user's objective, and the log prior, as a function of a point.
 
@@ -66,7 +72,7 @@ class Objective(eqx.Module):
 
     def model(self, point: Array) -> GP:
         """The model that is evaluated at a point."""
-        return floored(self.space.decode(point), self.data, fixed_too=True)
+        return _model(self.space, self.data, point)
 
     def _solver(self) -> Solver:
         solver = self.space.template.solver
@@ -137,6 +143,11 @@ class Objective(eqx.Module):
         return are_few(self.space.template, self.stage.options.weak, self.entries)
 
     def _default_prior(self, point: Array) -> Array:
+        options = self.stage.options
+        if not are_few(
+            self.space.template, options.weak, min(options.least_rows, self.data.y.size)
+        ):
+            return jnp.zeros((), point.dtype)  # Nothing need be compiled for it.
         prior = default_log_prior(
             self.space.template, self.stage.options.weak, self.space.from_typical(point)
         )

@@ -23,10 +23,11 @@ from jaxgp.inference.evidence import log_marginal_likelihood, require_success
 from jaxgp.inference.objectives import restricted_log_likelihood
 from jaxgp.inference.posterior import condition, from_values, placed
 from jaxgp.linalg import boundary
-from jaxgp.model import GP, admit_table, admit_tasks, smaller
+from jaxgp.linalg.internals import cached
+from jaxgp.model import GP, active_rows, admit_table, admit_tasks, smaller
 from jaxgp.modules import evolve
 from jaxgp.parameters import show, slots
-from jaxgp.precision import Program, has_x64, is_bare, program, usual
+from jaxgp.precision import Program, has_x64, is_bare, program, rehearsal, usual
 from jaxgp.solvers import protocols
 from jaxgp.solvers.limits import require_count
 from jaxgp.tuning.callbacks import Callbacks, takes_key, traced_request
@@ -38,7 +39,7 @@ from jaxgp.tuning.multistart import first_stage, next_stage, refined_stage
 from jaxgp.tuning.objective import Objective
 from jaxgp.tuning.optimizers import CONVERGED, INTERRUPTED, NON_FINITE, STALLED
 from jaxgp.tuning.priors import weakly_held
-from jaxgp.tuning.schedule import Options, padded_rows, sampled_rows, schedule
+from jaxgp.tuning.schedule import Options, least_rows, padded_rows, sampled_rows, schedule
 from jaxgp.tuning.starts import for_outputs, initialized
 
 # For a stochastic objective, unless the caller names another.
@@ -93,9 +94,8 @@ def _run_schedule(
     everything = data
     if options.batch_size:
         data = _sampled(dtype, data, sampled_rows(gp, rows))
-    elif bar is not None and (
-        plan[0].rows or plan[0].is_warm_start
-    ):  # Refuse a size before any stage on a sample.
+    elif is_bare() and (plan[0].rows or plan[0].is_warm_start):
+        # Refuse a size before any stage on a sample.
         programs.condition.require_room(
             dtype, initialized.shapes(dtype, gp, data), data, None, rows
         )
@@ -123,10 +123,30 @@ def _run_schedule(
 _run_traced = Program(_run_schedule, static=(4,), advise=smaller)
 
 
+@cached
+def _rehearse(structure: Any, types: tuple, options: Options) -> None:
+    """Compiles a fit's programs side by side, once for each set of shapes."""
+    gp, (active, data, used), key, callbacks = jax.tree.unflatten(structure, types)
+    with rehearsal():
+        tuned = _run_schedule(gp, active, key, callbacks, options).gp
+        if not (options.has_tasks or options.batch_size):
+            programs.condition(data.X.dtype, trend.marked(tuned), data, used, len(data.X))
+
+
+def _compile_ahead(gp: GP, rows: tuple, key: Any, request: tuple) -> None:
+    leaves, structure = jax.tree.flatten((gp, rows, key, request[0]))
+    # Shapes alone would not tell where such programs run.
+    if not getattr(gp.solver, "mesh", None) and not any(getattr(a, "committed", 0) for a in leaves):
+        types = map(jax.typeof, leaves)
+        shapes = (jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types)
+        _rehearse(structure, tuple(shapes), request[1])
+
+
 def _tune(
     gp: GP,
     code: Code,
     data: Data,
+    used: int | None,
     key: Any,
     objective: Callable | None,
     options: Options,
@@ -136,13 +156,15 @@ def _tune(
     request = traced_request(gp, code, data, key, objective, options)
     if not is_bare():
         return _run_traced(data.X.dtype, gp, data, key, *request)
-    first = _run_schedule(gp, data, key, *request, bar)
+    active = data if objective else active_rows(gp, data)
+    _compile_ahead(gp, (active, data, used and np.int32(used)), key, request)
+    first = _run_schedule(gp, active, key, *request, bar)
     if int(first.status) != STALLED or options.batch_size:
         return first
     finer = protocols.suited_to(first.gp.solver, first.gp.kernel)
     if eqx.tree_equal(finer, first.gp.solver):
         return first
-    rest = _tune(evolve(first.gp, solver=finer), code, data, key, objective, options, bar)
+    rest = _tune(evolve(first.gp, solver=finer), code, data, used, key, objective, options, bar)
     trace = np.append(np.asarray(first.trace)[: int(first.steps)], rest.trace)
     return rest._replace(
         steps=first.steps + rest.steps, trace=jnp.asarray(np.maximum.accumulate(trace))
@@ -275,6 +297,8 @@ def optimize_hyperparams(
         data, options = placed(data), options._replace(batch_size=min(int(batch_size), len(data.X)))
     else:
         model = for_outputs(model, data, shared_lengthscales=shared_lengthscales)
+    if data.mask is None:
+        options = options._replace(least_rows=least_rows(data.X.shape[-2]))
     if is_bare() and (rows := padded_rows(gp, len(data.X), options)):
         data, used = data.padded(rows), len(data.X)
 
@@ -288,7 +312,7 @@ def optimize_hyperparams(
             outcome = _Outcome(model, jnp.int32(CONVERGED), jnp.int32(0), jnp.zeros(0, dtype), {})
             values = programs.first_values(dtype, model, sample) if batch_size else None
         else:
-            outcome = _tune(model, code, data, key, objective, options, bar)
+            outcome = _tune(model, code, data, used, key, objective, options, bar)
             values = outcome.sites.values if batch_size else None
         status = None if arrays.is_traced(outcome.status) else int(outcome.status)
 

@@ -5,6 +5,7 @@ relative to the typical values, they scale with the data's units and with the di
 """
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -46,7 +47,7 @@ def _by_column(slot: Slot, values: Array) -> Array:
     return values.reshape(len(values) if slot.mark.per_output else 1, -1)
 
 
-def are_few(gp: GP, names: tuple[str, ...], rows: Array) -> Array:
+def are_few(gp: GP, names: tuple[str, ...], rows: Any) -> Any:
     """Whether these rows are few. Labels and counts are judged beside the lengthscales alone."""
     tuned = [s for s in slots(gp) if not s.mark.fixed and s.mark.role not in ("points", "weight")]
     if gp.likelihood.has_noise:

@@ -59,6 +59,7 @@ class Options(NamedTuple):
         batch_size: How many rows each step takes, or None for all.
         weak: The names of the hyperparameters that get a default prior if there are few rows.
         has_one_start: Whether the given values are the only start, but for restarts.
+        least_rows: How many rows are surely observed.
     """
 
     optimizer: Any = None
@@ -70,6 +71,11 @@ class Options(NamedTuple):
     batch_size: int | None = None
     weak: tuple[str, ...] = ()
     has_one_start: bool = False
+    least_rows: int = 0
+
+    def plain(self) -> "Options":
+        """Those of a default fit to the same data."""
+        return Options(weak=self.weak, least_rows=self.least_rows)
 
     @property
     def is_default(self) -> bool:
@@ -129,17 +135,17 @@ def schedule(gp: GP, rows: int, columns: int, options: Options) -> list[Stage]:
     if options.batch_size and _count_scales(gp) == 1 and columns > 3:
         return [Stage(options, (GIVEN, *_restarts(options)))]
     if (quick := gp.solver.cost.stand_in) and can_move and gp.is_gaussian and size < rows:
-        stages = _thinned(evolve(gp, solver=quick), rows, columns, Options(weak=options.weak))
+        stages = _thinned(evolve(gp, solver=quick), rows, columns, options.plain())
         warm = [stage._replace(stands_in=True) for stage in stages]
         return [*warm, Stage(options, (GIVEN, *_restarts(options)))]
-    exact = _multistart(gp, size, columns, Options(weak=options.weak), True) if can_move else []
+    exact = _multistart(gp, size, columns, options.plain(), True) if can_move else []
     warm, first = (
         [stage._replace(warm_rows=size) for stage in exact],
         WINNER if size < rows else GIVEN,
     )
     if options.batch_size:
         # With little noise the bound has a narrow ridge, along which batches would hardly move.
-        on_sample = Stage(Options(weak=options.weak), (first,))
+        on_sample = Stage(options.plain(), (first,))
         return [*warm, on_sample, Stage(options, (WINNER, *_restarts(options)))]
     last = Stage(options, (first, *_restarts(options)))
     is_refined = is_local and options.is_default and columns > 1 and size < rows
@@ -160,6 +166,11 @@ def padded_rows(gp: GP, rows: int, options: Options) -> int | None:
     """The size that nearby ones share, with its programs, unless spare rows could alter the fit."""
     keeps_size = options.has_objective or options.has_tasks or gp.solver.cost.is_approximate
     return None if keeps_size else padded_size(rows)
+
+
+def least_rows(rows: int) -> int:
+    """A bound below this many rows, which is the same for all that share a padded size."""
+    return max(padded_size(rows) * 7 // 8 - 64, 0)
 
 
 def wants_curvature(start: GP, options: Options) -> bool:

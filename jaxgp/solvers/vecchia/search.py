@@ -8,12 +8,12 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxgp.kernels.maps import EARTH_RADIUS, on_globe
+from jaxgp.linalg.internals import on_host
 from jaxgp.solvers.vecchia.trees import Neighbourhoods
 
 
@@ -35,11 +35,7 @@ def _bits(values: Array) -> Array:
 
 
 def _on_host(function: Callable, shapes: Any, *args: Any) -> Any:
-    def run(*args: Any) -> Any:
-        return function(*(np.asarray(array).tobytes() for array in args))
-
-    types = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]
-    return jax.pure_callback(run, types, *args, vmap_method="sequential")
+    return on_host(lambda *arrays: function(*(a.tobytes() for a in arrays)), shapes, *args)
 
 
 @functools.lru_cache(2)
