@@ -5,6 +5,7 @@ import pickle
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.spatial.distance import pdist
 
@@ -129,3 +130,34 @@ def test_many_seeds_in_one_vmap_are_each_their_own(rng):
 
     expected = np.stack([step(*each) for each in zip(keys, X, y, strict=True)])
     np.testing.assert_allclose(jax.vmap(step)(keys, X, y), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_huge_value_hides_nothing(mode, seed):
+    X, search = np.random.default_rng(seed).random((24, 2)), Search([0, 0], [1, 1])
+    X[0] = 0.3, 0.6
+    search.tell(X, np.where(np.arange(24) == 5, 1e6, bowl(X)))
+    assert bowl(search.best()) == 0
+    penalised = run(
+        Search([0, 0], [1, 1], seed=seed), lambda X: bowl(X) + 1e6 * (X[:, 0] > 0.7), 30
+    )
+    assert bowl(penalised.best()) < 2e-3
+
+
+def test_labelled_columns_are_matched_by_name(tmp_path):
+    search = Search(pd.Series({"T": 20, "p": 1}), {"p": 50, "T": 90})
+    search.tell(pd.DataFrame({"p": [2], "T": [80]}), [1], constraints={"cost": 1, "risk": 2})
+    jaxgp.save(tmp_path / "search", search)
+    search = jaxgp.load(tmp_path / "search")
+    search.tell({"p": 3, "T": 70}, 1, constraints=pd.DataFrame({"risk": [4], "cost": [3]}))
+    assert search.X.tolist() == [[80, 2], [70, 3]]
+    assert search.constraints.tolist() == [[1, 2], [3, 4]]
+    with pytest.raises(ValueError, match="has the names"):
+        search.tell({"p": 3, "t": 70}, 1, constraints=[0, 0])
+
+
+def test_failures_need_no_constraints():
+    search = Search([0], [1])
+    search.tell(search.ask(np.int64(2)), [None, None], constraints=[None, None])
+    search.tell(search.ask(2), [1, None], constraints=[[1, np.inf], None])
+    np.testing.assert_equal(search.constraints[1:], [[np.nan] * 2, [1, np.inf], [np.nan] * 2])

@@ -1,16 +1,17 @@
 """The space that is searched: a box, some of whose columns are integers or categories."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import ArrayLike
 
-from jaxgp.extend import Module, as_real, cast, is_traced, result_dtype
+from jaxgp.extend import Module, as_real, cast, column_names, is_traced, result_dtype
 
 # Points are the same if no continuous column differs by more than this share of its range.
 SAME = 1e-5
+Names = tuple[str, ...]
 
 
 def as_columns(given: Any, name: str, width: int) -> tuple[int, ...]:
@@ -21,6 +22,18 @@ def as_columns(given: Any, name: str, width: int) -> tuple[int, ...]:
             f"{name} must list positions of columns, from 0 to {width - 1}, but is {given!r}."
         )
     return tuple(column % width for column in columns)
+
+
+def by_name(value: Any, what: str, names: Names, *, is_row: bool = True) -> tuple[Any, Names]:
+    """A table, or one row as a dict or a series, in the order of `names`, or else in its own."""
+    is_keyed = isinstance(value, Mapping) or is_row and hasattr(value, "keys")
+    own = tuple(value.keys()) if is_keyed else column_names(value)
+    if not own or not all(isinstance(name, str) for name in own):
+        return value, names
+    if names and set(own) != set(names):
+        raise ValueError(f"{what} has the names {own}, but the earlier ones were {names}.")
+    names = names or own
+    return np.stack([as_real(value[name], what) for name in names], axis=-1), names
 
 
 def is_any(points: Any) -> bool:
@@ -51,10 +64,10 @@ class Box(Module):
         categories: Sequence[int],
         dtype: np.dtype,
     ):
-        low, high = (
-            cast(as_real(side, name).reshape(-1), dtype)
-            for side, name in ((lower, "lower"), (upper, "upper"))
-        )
+        sides = as_real(lower, "lower"), as_real(upper, "upper")
+        if any(side.squeeze().ndim > 1 for side in sides):
+            raise ValueError("lower and upper each take one number for each column, and no pairs.")
+        low, high = (cast(side.reshape(-1), dtype) for side in sides)
         if low.shape != high.shape or not len(low):
             raise ValueError(
                 f"lower has {len(low)} entries and upper {len(high)}; they must match, with one "
@@ -70,7 +83,8 @@ class Box(Module):
         with np.errstate(invalid="ignore", over="ignore"):
             if not np.all((low < high) & np.isfinite(high - low)):
                 raise ValueError(
-                    f"lower {low} must be finite and below upper {high} in {low.dtype}."
+                    f"lower {low} must be finite and below upper {high} in {low.dtype}. "
+                    "Leave out a setting that does not vary."
                 )
         for column in np.flatnonzero(self.is_whole & ((low % 1 != 0) | (high % 1 != 0))):
             raise ValueError(

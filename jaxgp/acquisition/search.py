@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike
 
-from jaxgp.acquisition.box import SAME, Box
+from jaxgp.acquisition.box import SAME, Box, Names, by_name
 from jaxgp.acquisition.step import Proposal, as_outcomes, propose
 from jaxgp.extend import padded_size, require_aligned, require_count
 
@@ -20,6 +20,14 @@ _MOST_AT_ONCE = 256
 
 def _extended(rows: np.ndarray, count: int) -> np.ndarray:
     return np.pad(rows, ((0, count - len(rows)), (0, 0)), constant_values=np.nan)
+
+
+def _with_blanks(rows: Any) -> Any:
+    """A list of rows, with NaN throughout any that is None."""
+    if not isinstance(rows, list | tuple):
+        return rows
+    shape = next((np.shape(row) for row in rows if row is not None), ())
+    return [np.full(shape, np.nan) if row is None else row for row in rows]
 
 
 class Search:
@@ -44,6 +52,8 @@ class Search:
         y: Their values, with NaN for a failure.
         constraints: Their constraints, of shape `(n, c)`.
         pending: The points asked for, and not yet told or cancelled.
+        names: Those of the columns, from the first bounds or points that came with names.
+        constraint_names: Likewise.
 
     >>> search = jaxgp.acquisition.Search([0], [1])
     >>> for _ in range(10):
@@ -65,14 +75,20 @@ class Search:
         noisy: bool = False,
         initial: int | None = None,
     ):
+        lower, names = by_name(lower, "lower", ())
+        upper, self.names = by_name(upper, "upper", names)
+        for name, flag in (("minimize", minimize), ("noisy", noisy)):
+            if flag not in (True, False):
+                raise TypeError(f"{name} must be True or False, but is {flag!r}.")
         box = Box(lower, upper, integers, categories, np.dtype(float))
         self.lower, self.upper, width = np.array(box.lower), np.array(box.upper), len(box.lower)
         self.integers, self.categories = box.integers, box.categories
         self.seed, self.minimize, self.noisy = require_count(seed, "seed", 0), minimize, noisy
         self.initial = min(max(2 * width + 1, 5), 10) if initial is None else initial
-        require_count(self.initial, "initial", 0)
+        self.initial = require_count(self.initial, "initial", 0)
         self.X, self.pending = np.zeros((0, width)), np.zeros((0, width))
         self.y, self.constraints = np.zeros(0), np.zeros((0, 0))
+        self.constraint_names: Names = ()
         # How many Sobol points have been drawn and steps taken, and the last step's outcome.
         self.drawn, self.steps, self.hyperparameters = 0, 0, np.zeros((0, width + 3))
         self._last_shapes = 1, 0
@@ -84,7 +100,7 @@ class Search:
     def _outcomes(self) -> np.ndarray:
         """The objective, each constraint that has a value, and whether a point failed, as ±1."""
         has_failed = np.isnan(self.y)
-        known = self.constraints[:, np.isfinite(self.constraints).any(axis=0)]
+        known = self.constraints[:, ~np.isnan(self.constraints).all(axis=0)]
         return np.column_stack([self.y, known, *[2.0 * has_failed - 1] * int(has_failed.any())])
 
     def _propose(self, q: int, pending: np.ndarray) -> Proposal:
@@ -128,7 +144,7 @@ class Search:
 
     def ask(self, q: int = 1) -> np.ndarray:
         """The next q points to evaluate, as `(q, d)`. They are pending until told or cancelled."""
-        if require_count(q, "q") > _MOST_AT_ONCE:
+        if (q := require_count(q, "q")) > _MOST_AT_ONCE:
             raise ValueError(f"q must be at most {_MOST_AT_ONCE}, but is {q}.")
         taken = np.vstack([self.X, self.pending])
         left = self._count_left(taken)
@@ -188,13 +204,17 @@ class Search:
                 with NaN for any that is not known. Failures need none.
         """
         require_aligned(X=X, y=y, constraints=constraints)
+        X, names = by_name(X, "X", self.names, is_row=len(self.lower) > 1)
         points = self._inside(X)
         if not len(points) and not np.size(y):
             return
-        Y = as_outcomes(y, constraints, len(points), np.dtype(float))
-        Y = np.where(np.isfinite(Y), Y, np.nan)
+        limits, limit_names = by_name(
+            _with_blanks(constraints), "constraints", self.constraint_names, is_row=len(points) == 1
+        )
+        Y = as_outcomes(y, limits, len(points), np.dtype(float))
+        Y[np.isinf(Y[:, 0]), 0] = np.nan
         old, new = self.constraints, Y[:, 1:]
-        if not new.size and np.isnan(Y[:, 0]).all():
+        if np.isnan(Y).all():
             new = np.full((len(Y), old.shape[1]), np.nan)
         if not old.size and np.isnan(self.y).all():
             old = np.full((len(self.y), new.shape[1]), np.nan)
@@ -204,6 +224,7 @@ class Search:
                 "Nothing was recorded."
             )
         self.pending, self.constraints = self._still_pending(points), np.vstack([old, new])
+        self.names, self.constraint_names = names, limit_names
         self.X, self.y = np.vstack([self.X, points]), np.append(self.y, Y[:, 0])
         self.noisy |= any(
             np.any(abs(self.y[(point == self.X).all(axis=1)] - value) > 1e-6 * abs(value))
@@ -212,7 +233,8 @@ class Search:
 
     def cancel(self, X: ArrayLike | None = None) -> None:
         """Forgets pending points that will not be evaluated: these, or all."""
-        self.pending = self.pending[:0] if X is None else self._still_pending(self._inside(X))
+        points = self.pending if X is None else by_name(X, "X", self.names)[0]
+        self.pending = self._still_pending(self._inside(points))
 
     def best(self) -> np.ndarray:
         """The point `(d,)`, among those told, that is believed the best and feasible.

@@ -21,6 +21,8 @@ from jaxgp.extend import Program, as_real, cast, default_dtype, is_traced, requi
 
 # Below this share of an outcome's variance as noise, its values are taken as they were told.
 _EXACT = 1e-4
+# Values are drawn in from this many times their usual distance to the best one, or to 0.
+_FENCE = 5
 
 
 class Proposal(NamedTuple):
@@ -29,7 +31,7 @@ class Proposal(NamedTuple):
     Attributes:
         points: The next to evaluate, of shape `(q, d)`. They are NaN if none new was found.
         believed: The objective and each constraint at the given rows, less their noise, of shape
-            `(n, 1 + c)`. It is NaN where they were.
+            `(n, 1 + c)`. It is NaN where they were, and far values are drawn in.
         hyperparameters: Each outcome's, as the next step's `start`.
     """
 
@@ -66,6 +68,19 @@ def _model(box: Box, level: Array, start: Array) -> GP:
     )
 
 
+def _tamed(y: Array, centre: Array, isolation: Array) -> Array:
+    """Values drawn in smoothly from far beyond the usual distance to the centre, as a penalty is.
+
+    That distance is taken at the most isolated points, since the rest crowd round the optimum.
+    """
+    distance = jnp.minimum(jnp.abs(y - centre), jnp.finfo(y.dtype).max ** 0.9)
+    seen = ~jnp.isnan(y)
+    rows = lax.top_k(jnp.where(seen, isolation, -1), min(10, len(y)))[1]
+    fence = _FENCE * jnp.nanquantile(distance[rows], 0.4, method="lower")
+    far = jnp.where(fence > 0, fence * (2 - fence / distance), distance)
+    return jnp.where(distance > fence, centre + jnp.sign(y - centre) * far, y)
+
+
 def _surrogate(box: Box, X: Array, y: Array, start: Array) -> tuple[Posterior, Array, Array]:
     """The posterior of one outcome over its deviation, its believed values, and the tuned ones."""
     seen = jnp.isfinite(y)
@@ -98,7 +113,15 @@ def _propose(
     minimize: bool,
     noisy: bool,
 ) -> Proposal:
-    batch, believed, tuned = lax.map(lambda own: _surrogate(box, X, *own), (Y.T, start))
+    Y = Y.at[:, 0].set(jnp.where(jnp.isinf(Y[:, 0]), jnp.nan, Y[:, 0]))
+    centres = jnp.zeros_like(Y[0]).at[0].set((jnp.nanmin if minimize else jnp.nanmax)(Y[:, 0]))
+    gaps = jnp.sum(((X[:, None] - X) / box.span) ** 2, axis=2)
+    isolation = jnp.min(gaps, axis=1, where=gaps > 0, initial=len(box.lower))
+
+    def fitted(own: tuple[Array, Array, Array]) -> tuple:
+        return _surrogate(box, X, _tamed(*own[:2], isolation), own[2])
+
+    batch, believed, tuned = lax.map(fitted, (Y.T, centres, start))
     posterior, *constraints = (jax.tree.map(itemgetter(i), batch) for i in range(len(start)))
     goal: dict[str, Any] = {"constraints": constraints, "minimize": minimize}
     if q == 1 and pending is None:
@@ -169,8 +192,8 @@ def propose(
     box.require_resolved(X, y, lower, upper)
     points = box.rows(X, "X")
     Y = as_outcomes(y, constraints, len(points), dtype)
-    if not is_traced(Y) and not np.isfinite(Y).any(axis=0).all():
-        raise ValueError("y, and each constraint, needs at least one finite value.")
+    if not is_traced(Y) and not (np.isfinite(Y[:, 0]).any() and (Y == Y).any(axis=0).all()):
+        raise ValueError("y, and each constraint, needs at least one value.")
     shape = Y.shape[1], len(box.lower) + 3
     start = cast(np.full(shape, np.nan) if start is None else as_real(start, "start"), dtype)
     if start.shape != shape:

@@ -114,7 +114,7 @@ def _search(lower: Any, upper: Any, **stored: Any) -> Search:
     return search
 
 
-_RECORD = "X y constraints pending drawn steps hyperparameters"
+_RECORD = "X y constraints names constraint_names pending drawn steps hyperparameters"
 TAGS = {
     "GP": Tag(GP, "kernel noise_variance mean solver likelihood inference dtype schema", _model),
     "Schema": Tag(Schema, "inputs outputs"),
