@@ -98,14 +98,14 @@ class Search:
         return Box(self.lower, self.upper, self.integers, self.categories, np.dtype(float))
 
     def _outcomes(self) -> np.ndarray:
-        """The objective, each constraint that has a value, and whether a point failed, as ±1."""
-        has_failed = np.isnan(self.y)
-        known = self.constraints[:, ~np.isnan(self.constraints).all(axis=0)]
-        return np.column_stack([self.y, known, *[2.0 * has_failed - 1] * int(has_failed.any())])
+        """The objective, and each constraint that has a value."""
+        return np.c_[self.y, self.constraints[:, ~np.isnan(self.constraints).all(axis=0)]]
 
     def _propose(self, q: int, pending: np.ndarray) -> Proposal:
         rows = padded_size(len(self.X))
         Y = _extended(self._outcomes(), rows)
+        failed = np.pad(np.isnan(self.y), (0, rows - len(self.y)))
+        models = Y.shape[1] + int(failed.any())
         return propose(
             np.random.SeedSequence([self.seed, self.steps]).generate_state(2),
             _extended(self.X, rows),
@@ -114,8 +114,9 @@ class Search:
             self.upper,
             q=q,
             constraints=Y[:, 1:],
+            failed=failed if failed.any() else None,
             pending=pending,
-            start=_extended(self.hyperparameters[: Y.shape[1]], Y.shape[1]),
+            start=_extended(self.hyperparameters[:models], models),
             integers=self.integers,
             categories=self.categories,
             minimize=self.minimize,
@@ -246,8 +247,7 @@ class Search:
             q, waiting = self._last_shapes
             step = self._propose(q, np.resize(self.X, (waiting, len(self.lower))))
             believed = np.asarray(step.believed)[: len(self.X)]
-        limits = believed[:, 1 : believed.shape[1] - int(np.isnan(self.y).any())]
-        is_feasible = np.isfinite(self.y) & (limits <= 0).all(axis=1)
+        is_feasible = np.isfinite(self.y) & (believed[:, 1:] <= 0).all(axis=1)
         if not is_feasible.any():
             raise ValueError("No point told so far has both succeeded and met the constraints.")
         values = believed[:, 0] if self.minimize else -believed[:, 0]

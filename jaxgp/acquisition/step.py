@@ -23,6 +23,9 @@ from jaxgp.extend import Program, as_real, cast, default_dtype, is_traced, requi
 _EXACT = 1e-4
 # Values are drawn in from this many times their usual distance to the best one, or to 0.
 _FENCE = 5
+# The least noise variance of the labels of success and failure, as a share of their variance.
+# With less, a short lengthscale would fit their step, and promise success between failures.
+_LABEL_NOISE = 0.3
 
 
 class Proposal(NamedTuple):
@@ -81,7 +84,9 @@ def _tamed(y: Array, centre: Array, isolation: Array) -> Array:
     return jnp.where(distance > fence, centre + jnp.sign(y - centre) * far, y)
 
 
-def _surrogate(box: Box, X: Array, y: Array, start: Array) -> tuple[Posterior, Array, Array]:
+def _surrogate(
+    box: Box, X: Array, y: Array, start: Array, blur: Array
+) -> tuple[Posterior, Array, Array]:
     """The posterior of one outcome over its deviation, its believed values, and the tuned ones."""
     seen = jnp.isfinite(y)
     size = jnp.max(jnp.abs(y), where=seen, initial=jnp.finfo(y.dtype).tiny)
@@ -90,7 +95,13 @@ def _surrogate(box: Box, X: Array, y: Array, start: Array) -> tuple[Posterior, A
     level = jnp.mean(y / scale, where=seen)
     X = jnp.where(seen[:, None], X, box.lower)
     fit = optimize_hyperparams(
-        _model(box, level, start), X, y / scale, mask=seen, warm_start=True, max_steps=30
+        _model(box, level, start),
+        X,
+        y / scale,
+        y_var=blur,
+        mask=seen,
+        warm_start=True,
+        max_steps=30,
     )
     gp = fit.gp
     kernel: Any = getattr(gp.kernel, "kernel", gp.kernel)
@@ -101,12 +112,13 @@ def _surrogate(box: Box, X: Array, y: Array, start: Array) -> tuple[Posterior, A
     return fit.posterior, believed, tuned
 
 
-@partial(Program, static=(6, 7, 8))
+@partial(Program, static=(7, 8, 9))
 def _propose(
     key: Array,
     box: Box,
     X: Array,
     Y: Array,
+    failed: Array | None,
     pending: Array | None,
     start: Array,
     q: int,
@@ -114,14 +126,18 @@ def _propose(
     noisy: bool,
 ) -> Proposal:
     Y = Y.at[:, 0].set(jnp.where(jnp.isinf(Y[:, 0]), jnp.nan, Y[:, 0]))
+    count, blurs = Y.shape[1], jnp.zeros_like(start[:, 0])
+    if failed is not None:  # One more constraint, which holds where under 40% of points fail.
+        labels = jnp.where(failed, 1.5, jnp.where(jnp.isnan(Y[:, 0]), jnp.nan, -1))
+        Y, blurs = jnp.c_[Y, labels], blurs.at[-1].set(_LABEL_NOISE)
     centres = jnp.zeros_like(Y[0]).at[0].set((jnp.nanmin if minimize else jnp.nanmax)(Y[:, 0]))
     gaps = jnp.sum(((X[:, None] - X) / box.span) ** 2, axis=2)
     isolation = jnp.min(gaps, axis=1, where=gaps > 0, initial=len(box.lower))
 
-    def fitted(own: tuple[Array, Array, Array]) -> tuple:
-        return _surrogate(box, X, _tamed(*own[:2], isolation), own[2])
+    def fitted(own: tuple[Array, ...]) -> tuple:
+        return _surrogate(box, X, _tamed(own[0], own[1], isolation), *own[2:])
 
-    batch, believed, tuned = lax.map(fitted, (Y.T, centres, start))
+    batch, believed, tuned = lax.map(fitted, (Y.T, centres, start, blurs))
     posterior, *constraints = (jax.tree.map(itemgetter(i), batch) for i in range(len(start)))
     goal: dict[str, Any] = {"constraints": constraints, "minimize": minimize}
     if q == 1 and pending is None:
@@ -143,7 +159,7 @@ def _propose(
         candidates=512,
         steps=40,
     )
-    return Proposal(points, believed.T, tuned)
+    return Proposal(points, believed[:count].T, tuned)
 
 
 def propose(
@@ -155,6 +171,7 @@ def propose(
     *,
     q: int = 1,
     constraints: ArrayLike | None = None,
+    failed: ArrayLike | None = None,
     pending: ArrayLike | None = None,
     start: ArrayLike | None = None,
     integers: Sequence[int] = (),
@@ -175,8 +192,10 @@ def propose(
         upper: The greatest.
         q: How many points to propose.
         constraints: Outcomes `(n, c)` that must be at most 0: NaN where they are not known.
+        failed: True for each point whose evaluation failed. It then learns where that happens.
         pending: Points `(p, d)` that are being evaluated.
-        start: The last step's `hyperparameters`, of shape `(1 + c, d + 3)`. NaN is a cold start.
+        start: The last step's `hyperparameters`, of shape `(1 + c, d + 3)`, with one more row if
+            `failed` is given. NaN is a cold start.
         integers: The columns that hold whole numbers.
         categories: The columns whose whole numbers are labels, in no order.
         minimize: Whether less is better.
@@ -194,13 +213,15 @@ def propose(
     Y = as_outcomes(y, constraints, len(points), dtype)
     if not is_traced(Y) and not (np.isfinite(Y[:, 0]).any() and (Y == Y).any(axis=0).all()):
         raise ValueError("y, and each constraint, needs at least one value.")
-    shape = Y.shape[1], len(box.lower) + 3
+    if failed is not None and (failed := as_real(failed, "failed")).shape != (len(Y),):
+        raise ValueError(f"failed must have shape {(len(Y),)}, but has {failed.shape}.")
+    shape = Y.shape[1] + (failed is not None), len(box.lower) + 3
     start = cast(np.full(shape, np.nan) if start is None else as_real(start, "start"), dtype)
     if start.shape != shape:
         raise ValueError(f"start must have shape {shape}, but has {start.shape}.")
     pending = box.rows(pending, "pending") if is_any(pending) else None
     settings = require_count(q, "q"), bool(minimize), bool(noisy)
-    return _propose(dtype, key, box, points, Y, pending, start, *settings, given=(X, y))
+    return _propose(dtype, key, box, points, Y, failed, pending, start, *settings, given=(X, y))
 
 
 def as_outcomes(y: Any, constraints: Any, rows: int, dtype: np.dtype) -> Any:
