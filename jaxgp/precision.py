@@ -126,6 +126,11 @@ def for_caller(tree: Any, *given: Any) -> Any:
     return _to_numpy(tree) if _wants_numpy(given) else cast_floats(tree, FLOAT32)
 
 
+def always(*_: Any) -> bool:
+    """An `is_brief` for a program that only sets work up."""
+    return True
+
+
 def _fewer(*_: Any) -> str:
     return "Give it fewer points at a time."
 
@@ -165,13 +170,19 @@ class Program:
         function: From pytrees of arrays to a pytree of arrays.
         static: The positions of the arguments that are not arrays.
         advise: From the other arguments to what that refusal advises.
+        is_brief: From those to whether a bare call is so short that it should compile quickly, and
+            not run as fast as it can.
     """
 
     # Each holds some hundred memory maps, of which a process may have 65,530.
     MOST_COMPILATIONS = 64
 
     def __init__(
-        self, function: Callable, static: tuple[int, ...] = (), advise: Callable[..., str] = _fewer
+        self,
+        function: Callable,
+        static: tuple[int, ...] = (),
+        advise: Callable[..., str] = _fewer,
+        is_brief: Callable[..., bool] = lambda *_: False,
     ):
         def body(dtype: np.dtype, narrow: bool, settings: tuple, *arrays: Any) -> Any:
             args = list(cast_floats(arrays, dtype))
@@ -182,6 +193,7 @@ class Program:
 
         body.__name__ = body.__qualname__ = function.__name__
         self._body, self._static, self._advise = body, static, advise
+        self._is_brief = is_brief
         self._forget()
 
     def _forget(self) -> None:
@@ -193,10 +205,8 @@ class Program:
                 return boundary.staged(self._body, static, self._advise, *arrays)(*arrays)
 
         run.__name__ = run.__qualname__ = self._body.__name__
-        self._compiled = jax.jit(
-            run, static_argnums=0, compiler_options=platforms.compiler_options()
-        )
-        self._compilations = 0
+        quick = jax.jit(run, static_argnums=0, compiler_options=platforms.quick_compilation())
+        self._compiled, self._compilations = (jax.jit(run, static_argnums=0), quick), 0
 
     def _sorted(self, args: tuple) -> tuple[tuple, list]:
         settings = tuple(args[i] for i in self._static)
@@ -220,9 +230,10 @@ class Program:
         return _to_numpy(results) if is_converted and not narrow else results
 
     def _run(self, static: tuple, arrays: list) -> Any:
+        compiled = self._compiled[self._is_brief(*arrays)]
         if (compilers := _compilers.get()) is None:
-            return self._compiled(static, *arrays)
-        lowered = self._compiled.lower(static, *arrays)
+            return compiled(static, *arrays)
+        lowered = compiled.lower(static, *arrays)
         compilers.submit(lowered.compile)  # If it fails, so will the real call.
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), lowered.out_info)
 

@@ -112,7 +112,7 @@ def _surrogate(
     return fit.posterior, believed, tuned
 
 
-@partial(Program, static=(7, 8, 9))
+@partial(Program, static=(7, 8, 9), is_brief=lambda *_: True)
 def _propose(
     key: Array,
     box: Box,
@@ -213,8 +213,9 @@ def propose(
     Y = as_outcomes(y, constraints, len(points), dtype)
     if not is_traced(Y) and not (np.isfinite(Y[:, 0]).any() and (Y == Y).any(axis=0).all()):
         raise ValueError("y, and each constraint, needs at least one value.")
-    if failed is not None and (failed := as_real(failed, "failed")).shape != (len(Y),):
-        raise ValueError(f"failed must have shape {(len(Y),)}, but has {failed.shape}.")
+    failed = None if failed is None else as_real(failed, "failed")
+    if failed is not None and np.shape(failed) != (len(Y),):
+        raise ValueError(f"failed must have shape {(len(Y),)}, but has {np.shape(failed)}.")
     shape = Y.shape[1] + (failed is not None), len(box.lower) + 3
     start = cast(np.full(shape, np.nan) if start is None else as_real(start, "start"), dtype)
     if start.shape != shape:

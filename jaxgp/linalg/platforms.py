@@ -133,8 +133,11 @@ def is_targeted() -> bool:
     return _targets.value is not None
 
 
-def compiler_options() -> dict[str, Any]:
-    """For a bare call. On a CPU, JAX 0.10's older emitters compile in half the time."""
+def quick_compilation() -> dict[str, Any]:
+    """XLA's options. On a CPU, JAX 0.10's older emitters compile in half the time.
+
+    On large arrays their code is up to a third slower.
+    """
     return {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 

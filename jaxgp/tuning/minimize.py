@@ -17,7 +17,7 @@ from jaxgp.precision import is_bare, is_rehearsal, program
 from jaxgp.tuning.floor import least_real_gain
 from jaxgp.tuning.objective import Objective
 from jaxgp.tuning.optimizers import RUNNING, Progress, pace
-from jaxgp.tuning.schedule import Stage
+from jaxgp.tuning.schedule import BRIEF_ROWS, Stage
 
 # The seconds between returns to Python, where Ctrl-C and the progress bar are served.
 _PAUSE = 0.2
@@ -105,7 +105,10 @@ def _side_by_side(objective: Objective, states: OptimizerState, due: Array) -> O
     return jax.tree.map(jax.vmap(jnp.where), jax.tree.map(lambda _: due, states), stepped, states)
 
 
-@program(advise=lambda objective, *_: smaller(objective.space.template))
+@program(
+    advise=lambda objective, *_: smaller(objective.space.template),
+    is_brief=lambda objective, *_: objective.data.y.size <= BRIEF_ROWS,
+)
 def advance(
     objective: Objective, states: OptimizerState, budget: Any
 ) -> tuple[OptimizerState, Array]:

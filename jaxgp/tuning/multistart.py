@@ -14,7 +14,7 @@ from jaxgp.linalg.rows import scattered
 from jaxgp.model import GP
 from jaxgp.modules import evolve
 from jaxgp.parameters import Slot, slots
-from jaxgp.precision import Program, cast_floats, program
+from jaxgp.precision import Program, always, cast_floats, program
 from jaxgp.solvers import Dense
 from jaxgp.tuning.batches import BatchObjective
 from jaxgp.tuning.callbacks import Callbacks
@@ -95,7 +95,7 @@ def _set_up(
     return objective, init(objective, candidates.points[np.array(stage.starts)])
 
 
-@program(static=(4, 5))
+@program(static=(4, 5), is_brief=always)
 def first_stage(
     gp: GP, data: Data, callbacks: Callbacks, key: Array, stage: Stage, options: Options
 ) -> tuple:
@@ -120,7 +120,7 @@ def refined_stage(last: Objective, states: OptimizerState) -> tuple:
     return objective, init(objective, jnp.broadcast_to(winner, states.point.shape))
 
 
-@program(static=(3,))
+@program(static=(3,), is_brief=always)
 def next_stage(
     last: Objective, states: OptimizerState, candidates: Candidates, stage: Stage
 ) -> tuple:

@@ -27,7 +27,7 @@ from jaxgp.linalg.internals import cached
 from jaxgp.model import GP, active_rows, admit_table, admit_tasks, smaller
 from jaxgp.modules import evolve
 from jaxgp.parameters import show, slots
-from jaxgp.precision import Program, has_x64, is_bare, program, rehearsal, usual
+from jaxgp.precision import Program, always, has_x64, is_bare, program, rehearsal, usual
 from jaxgp.solvers import protocols
 from jaxgp.solvers.limits import require_count
 from jaxgp.tuning.callbacks import Callbacks, takes_key, traced_request
@@ -59,7 +59,7 @@ class _Outcome(NamedTuple):
     sites: Any = None
 
 
-@Program
+@program(is_brief=always)
 def _outcome(objective: Objective, states: OptimizerState) -> _Outcome:
     space, data, (_, progress, steps, history, sites) = (
         objective.space,

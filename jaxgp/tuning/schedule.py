@@ -31,6 +31,8 @@ FIRST_RESTART = FIRST_GUESS + len(GUESSES)
 
 # To this many rows, every start runs on them all.
 _FEW_ROWS = 640
+# To this many, a stage takes longer to compile than to run.
+BRIEF_ROWS = 1024
 # A sample of this many rows is trusted to tell which columns matter.
 _TRUSTED_ROWS = 2048
 # A local solver compares its starts on this many terms for each scale, and then takes more.
