@@ -459,12 +459,11 @@ def condition(
     capacity: int | None,
     schema: Schema | None,
     given: tuple,
+    program: Program = programs.condition,
 ) -> Posterior:
     """`posterior` for a frozen model and checked data, or a batch. A failure leaves NaN in it."""
     size = None if used is None else np.int32(used)
-    found, size = programs.condition(
-        data.X.dtype, gp, data, size, int(capacity or data.X.shape[-2])
-    )
+    found, size = program(data.X.dtype, gp, data, size, int(capacity or data.X.shape[-2]))
     kind = exemplar(data.X.shape[:-2], *given)
     fields = {"used": size, "schema": schema, "exemplar": kind, "code": code, "active": None}
     return assemble(Posterior, **vars(found), **fields)

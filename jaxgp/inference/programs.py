@@ -21,7 +21,7 @@ from jaxgp.likelihoods.base import in_chunks
 from jaxgp.linalg.primitives import einsum
 from jaxgp.model import GP, smaller, squeezed
 from jaxgp.modules import Module, evolve
-from jaxgp.precision import Program, program
+from jaxgp.precision import Program, always, program
 from jaxgp.solvers import PathwiseUpdate, Query, State, protocols
 from jaxgp.solvers.state import Moments
 
@@ -302,10 +302,14 @@ def _conditioned(gp: GP, data: Data, capacity: int) -> Conditioned:
     return Conditioned(gp, data, _solution(gp, regression, regression.condition(), sites))
 
 
-@program(static=(3,), advise=_smaller)
-def condition(gp: GP, data: Data, used: Any, capacity: int) -> tuple[Conditioned, Array | None]:
+def _condition(gp: GP, data: Data, used: Any, capacity: int) -> tuple[Conditioned, Array | None]:
     """The model, the data and `used` come back on the device. They may be a batch."""
     return _conditioned(gp, data, capacity), used
+
+
+condition = Program(_condition, static=(3,), advise=_smaller)
+# Beside the many evaluations of a fit, its one conditioning takes no time.
+condition_once = Program(_condition, static=(3,), advise=_smaller, is_brief=always)
 
 
 @program(advise=_smaller)

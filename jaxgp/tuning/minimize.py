@@ -17,7 +17,7 @@ from jaxgp.precision import is_bare, is_rehearsal, program
 from jaxgp.tuning.floor import least_real_gain
 from jaxgp.tuning.objective import Objective
 from jaxgp.tuning.optimizers import RUNNING, Progress, pace
-from jaxgp.tuning.schedule import BRIEF_ROWS, Stage
+from jaxgp.tuning.schedule import Stage, is_brief
 
 # The seconds between returns to Python, where Ctrl-C and the progress bar are served.
 _PAUSE = 0.2
@@ -107,7 +107,7 @@ def _side_by_side(objective: Objective, states: OptimizerState, due: Array) -> O
 
 @program(
     advise=lambda objective, *_: smaller(objective.space.template),
-    is_brief=lambda objective, *_: objective.data.y.size <= BRIEF_ROWS,
+    is_brief=lambda objective, *_: is_brief(objective.space.template, objective.data.y.size),
 )
 def advance(
     objective: Objective, states: OptimizerState, budget: Any

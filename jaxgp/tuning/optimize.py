@@ -130,7 +130,7 @@ def _rehearse(structure: Any, types: tuple, options: Options) -> None:
     with rehearsal():
         tuned = _run_schedule(gp, active, key, callbacks, options).gp
         if not (options.has_tasks or options.batch_size):
-            programs.condition(data.X.dtype, trend.marked(tuned), data, used, len(data.X))
+            programs.condition_once(data.X.dtype, trend.marked(tuned), data, used, len(data.X))
 
 
 def _compile_ahead(gp: GP, rows: tuple, key: Any, request: tuple) -> None:
@@ -327,7 +327,7 @@ def optimize_hyperparams(
         tuned = programs.with_estimates(dtype, tuned, data)  # That objective leaves them be.
     form = schema, (X, y)
     if values is None:
-        result = condition(tuned, code, data, used, None, *form)
+        result = condition(tuned, code, data, used, None, *form, programs.condition_once)
     else:
         result = from_values(tuned, code, data, values, *form, refine=status != INTERRUPTED)
     require_success(gp, result.solution.evidence)

@@ -31,8 +31,8 @@ FIRST_RESTART = FIRST_GUESS + len(GUESSES)
 
 # To this many rows, every start runs on them all.
 _FEW_ROWS = 640
-# To this many, a stage takes longer to compile than to run.
-BRIEF_ROWS = 1024
+# To this many, a stage takes longer to compile than to run: in general, and if it is linear.
+_BRIEF_ROWS = 1024, 8192
 # A sample of this many rows is trusted to tell which columns matter.
 _TRUSTED_ROWS = 2048
 # A local solver compares its starts on this many terms for each scale, and then takes more.
@@ -168,6 +168,11 @@ def padded_rows(gp: GP, rows: int, options: Options) -> int | None:
     """The size that nearby ones share, with its programs, unless spare rows could alter the fit."""
     keeps_size = options.has_objective or options.has_tasks or gp.solver.cost.is_approximate
     return None if keeps_size else padded_size(rows)
+
+
+def is_brief(gp: GP, rows: int) -> bool:
+    """Whether a stage on this many rows should compile quickly, and not run as fast as it can."""
+    return rows <= _BRIEF_ROWS[gp.solver.cost.order < 2]
 
 
 def least_rows(rows: int) -> int:
