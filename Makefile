@@ -11,7 +11,7 @@ CUDA_JAX = 0.10.2
 # The numerical core: the algebra, and the precision that it runs in.
 CORE = conditioning evidence kernels networks posterior precision block_cholesky
 
-.PHONY: demo test test-all test-core test-transformations accelerators lint package
+.PHONY: demo test test-all test-core test-transformations accelerators lint package docs pictures
 
 demo: $(VENV)/installed-demo
 	$(VENV)/bin/python examples/mauna_loa.py
@@ -32,6 +32,15 @@ test-transformations: $(VENV)/installed-test
 # Compiles for an H100, with no device. The CUDA plugin gets an environment of its own.
 accelerators: $(VENV)-cuda/installed-accelerators
 	JAX_PLATFORMS=cpu TF_CPP_MIN_LOG_LEVEL=2 $(VENV)-cuda/bin/python benchmarks/accelerators.py
+
+# The site goes to site/. Any warning fails it.
+docs: $(VENV)/installed-docs
+	$(VENV)/bin/mkdocs build --strict
+
+# The tutorial's snippets draw its pictures.
+pictures: $(VENV)/installed-demo
+	cd docs/tutorial && sed -n '/^```python/,/^```$$/{/^```/!p;}' index.md | "$(abspath $(VENV))/bin/python" -
+	$(VENV)/bin/python docs/gallery.py
 
 lint: $(VENV)/installed-lint
 	$(VENV)/bin/ruff check .

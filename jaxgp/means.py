@@ -28,7 +28,11 @@ class Mean(Parameterized):
 
 
 class Constant(Mean):
-    """m(x) = value."""
+    """m(x) = value.
+
+    >>> float(jaxgp.means.Constant(3.0)(np.zeros(2)))
+    3.0
+    """
 
     value: Array = hyperparameter("level")
 
@@ -42,6 +46,9 @@ class Linear(Mean):
     `center` is never tuned. Left unset, a fit puts it in the middle of the data, which keeps the
     intercept meaningful on inputs such as dates. `columns` gives the positions or the names of the
     columns that the trend is in. By default it is in all that are not categories.
+
+    >>> float(jaxgp.means.Linear(slope=2, intercept=1)(np.array([3.0])))
+    7.0
     """
 
     slope: Array = hyperparameter("slope", per_column=True)

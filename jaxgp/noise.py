@@ -28,6 +28,8 @@ class Interpolated(Parameterized):
         variance: The variance at each knot.
         center: The middle of the knots.
         span: The distance from the first to the last.
+
+    >>> gp = jaxgp.GP(kernels.RBF(), noise_variance=jaxgp.noise.Interpolated(5))
     """
 
     knots: int = eqx.field(static=True, default=6)
@@ -77,5 +79,9 @@ def from_function(function: Callable[..., Any], /, **hyperparameters: Any) -> Fu
     """A noise variance from `function(x, **hyperparameters)`, where x has shape `(d,)`.
 
     Hyperparameters behave as in `kernels.from_function`.
+
+    >>> noise = jaxgp.noise.from_function(lambda x, rate: rate * x[0] ** 2, rate=0.5)
+    >>> float(noise(np.array([2.0])))
+    2.0
     """
     return Function(function, hyperparameters, positive=True)

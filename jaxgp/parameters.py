@@ -140,6 +140,10 @@ def param(
         bounds: `(lower, upper)`: numbers, one a column, or None for an open side.
         prior: The log density of the natural value, or a distribution with a `log_prob`, such as
             NumPyro's, whose support gives default bounds. A fit then finds the MAP.
+
+    >>> gp = jaxgp.GP(kernels.RBF(lengthscale=jaxgp.param(2.0, bounds=(1, 3))))
+    >>> float(jaxgp.unconstrain(gp)[0]["kernel.lengthscale"])  # The logit of the middle.
+    0.0
     """
     if hasattr(prior, "log_prob"):
         support = getattr(prior, "support", None)
@@ -170,6 +174,11 @@ def hyperparameter(role: Role, *, per_column: bool = False) -> Any:
     Args:
         role: Its units, from which its starting value and range follow.
         per_column: Whether it may have one value for each column of X.
+
+    >>> class Offset(kernels.Kernel):
+    ...     variance: jax.Array = jaxgp.hyperparameter("variance")
+    >>> Offset(2.0)
+    Offset(variance=2)
     """
     return eqx.field(default=None, metadata={"role": role, "per_column": per_column})
 

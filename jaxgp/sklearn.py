@@ -148,6 +148,11 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         log_marginal_likelihood_value_: The evidence of the tuned model.
         n_features_in_: The number of columns.
         feature_names_in_: Their names, if X was a data frame.
+
+    >>> X = np.linspace(0, 6, 40)[:, None]
+    >>> model = jaxgp.sklearn.GPRegressor(kernels.RBF()).fit(X, np.sin(X[:, 0]))
+    >>> model.predict([[np.pi / 2]]).round(3).tolist()
+    [1.0]
     """
 
     def __init__(

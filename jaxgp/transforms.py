@@ -126,7 +126,12 @@ def unconstrain(gp: Any) -> tuple[dict[str, Array], Builder]:
 
 
 def log_prior(gp: Any) -> Array | float:
-    """The sum of the log priors at the natural values: those given with `param`, or defaults."""
+    """The sum of the log priors at the natural values: those given with `param`, or defaults.
+
+    >>> kernel = kernels.RBF(jaxgp.param(3.0, prior=lambda value: -value))
+    >>> float(jaxgp.log_prior(jaxgp.GP(kernel)))
+    -3.0
+    """
     return sum(
         jnp.sum(mark.prior(usual(value))) if mark.prior else owner.default_prior(name)
         for name, value, mark, owner in slots(gp)

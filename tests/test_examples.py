@@ -127,20 +127,21 @@ def test_docstrings():
 
 
 PAGES = [
-    p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()
+    p
+    for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    if "```python" in p.read_text()
 ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_snippets_run_in_order(page):
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+def test_snippets_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with jax.enable_x64(False):
         exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
 
 
 def test_the_reference_names_everything_public():
-    words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
+    pages = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
     extending = set(re.findall(r"\w+", (ROOT / "docs" / "extending.md").read_text()))
     assert set(jaxgp.extend.__all__) <= extending
-    methods = [name for name in vars(jaxgp.Posterior) if not name.startswith("_")]
-    names = {*jaxgp.__all__, *jaxgp.kernels.__all__, *jaxgp.solvers.__all__, *methods}
-    assert names - words <= {"used", "exemplar", "code"}
+    assert set(jaxgp.__all__) <= set(re.findall(r"^::: jaxgp\.(\w+)", pages, re.MULTILINE))

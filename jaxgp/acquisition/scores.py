@@ -80,7 +80,11 @@ def as_best(best: ArrayLike | None) -> Any:
 
 @jax.jit
 def log_improvement(z: Array) -> Array:
-    """log E[max(z + ε, 0)] for a standard normal ε, accurate however negative z is."""
+    """log E[max(z + ε, 0)] for a standard normal ε, accurate however negative z is.
+
+    >>> round(float(jnp.exp(jaxgp.acquisition.log_improvement(0.0))), 4)
+    0.3989
+    """
     near, far = jnp.where(z > -3, z, -3), jnp.where(z > -3, 3, -z)
     direct = jnp.log(norm.pdf(near) + near * lax.erfc(-near / math.sqrt(2)) / 2)
     # Laplace's continued fraction for the normal tail, rearranged so that nothing cancels.

@@ -203,8 +203,8 @@ def propose(
 
     >>> X = np.linspace(0, 1, 6)[:, None]
     >>> step = jaxgp.acquisition.propose(jax.random.key(0), X, (X[:, 0] - 0.3) ** 2, [0], [1])
-    >>> step.points.round(1).tolist()
-    [[0.3]]
+    >>> round(step.points.item(), 1)
+    0.3
     """
     dtype = default_dtype()
     box = Box(lower, upper, integers, categories, dtype)

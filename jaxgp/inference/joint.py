@@ -77,6 +77,10 @@ def log_joint_density(
     A sampler's draws of v go through the result's `latent`. K is factorised densely here, once,
     whatever the solver. It is differentiable in `gp`, so hyperparameters can be sampled too. It
     takes the arguments of `log_marginal_likelihood`.
+
+    >>> gp = jaxgp.GP(kernels.RBF(), likelihood=jaxgp.likelihoods.Bernoulli())
+    >>> round(float(jaxgp.log_joint_density(gp, [0.0], [1])(np.zeros(1))), 3)
+    -1.612
     """
     gp, data = admit(gp, X, y, y_var, mask)
     gp = evolve(gp, solver=Dense())

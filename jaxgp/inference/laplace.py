@@ -127,6 +127,9 @@ class Laplace(Inference):
 
     Where the log likelihood curves upwards, as Student's does at an outlier, its curvature is taken
     as 0. So is any between several latent functions.
+
+    >>> labels = jaxgp.likelihoods.Bernoulli()
+    >>> gp = jaxgp.GP(kernels.RBF(), likelihood=labels, inference=jaxgp.Laplace())
     """
 
     def sites(self, regression: Layout, observations: Observations) -> Sites:

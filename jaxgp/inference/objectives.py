@@ -47,6 +47,10 @@ def loo_log_density(
     """Σᵢ log p(yᵢ | all other y), in closed form. It can be `optimize_hyperparams`'s `objective`.
 
     It takes the arguments of `log_marginal_likelihood`.
+
+    >>> gp = jaxgp.GP(kernels.RBF(), noise_variance=1.0)
+    >>> round(float(jaxgp.loo_log_density(gp, [0.0, 99.0], [0.0, 0.0])), 3)  # Twice log N(0; 0, 2)
+    -2.531
     """
     model, data = admit(gp, X, y, y_var, mask)
     value = _loo_log_density(data.X.dtype, model, data, given=(X, y))
@@ -76,6 +80,10 @@ def restricted_log_likelihood(
     ½ q log 2π - ½ log |HᵀA⁻¹H|. As `optimize_hyperparams`'s `objective`, it takes away the downward
     bias of the variances. It needs Gaussian noise, and takes the arguments of
     `log_marginal_likelihood`.
+
+    >>> gp = jaxgp.GP(kernels.RBF(), noise_variance=1.0)
+    >>> round(float(jaxgp.restricted_log_likelihood(gp, [0.0, 99.0], [7.0, 7.0])), 3)
+    -1.612
     """
     model, data = admit(gp, X, y, y_var, mask)
     if not gp.is_gaussian:
@@ -119,6 +127,12 @@ def log_posterior_density(
     It is the evidence, plus the log priors, plus the log Jacobian of the way back to natural
     values. A signed value without a prior has a flat one. It takes the arguments of
     `log_marginal_likelihood`.
+
+    >>> one, prior = jaxgp.fixed(1.0), lambda mean: -(mean**2) / 2
+    >>> gp = jaxgp.GP(kernels.RBF(one, one), one, mean=jaxgp.param(0.0, prior=prior))
+    >>> density = jaxgp.log_posterior_density(gp, [0.0], [0.0])
+    >>> round(float(density(jaxgp.unconstrain(gp)[0])), 4)
+    -1.2655
     """
     model, data = admit(gp, X, y, y_var, mask)
     for name, _, mark, _ in slots(gp):

@@ -289,6 +289,11 @@ class Posterior(Conditioned):
 
         A per-row argument of the likelihood, such as `exposure=`, is as given here, or else the
         likelihood's own if that is one number, or else its default.
+
+        >>> gp = jaxgp.GP(kernels.RBF(), noise_variance=1.0)
+        >>> posterior = jaxgp.posterior(gp, [0.0], [2.0])
+        >>> round(posterior.predict_observation([0.0]).variance.item(), 6)
+        1.5
         """
         points = self._locate(X)
         found = new_arguments(self.prior.likelihood, arguments, required=False)
@@ -306,7 +311,13 @@ class Posterior(Conditioned):
         mask: ArrayLike | None = None,
         **arguments: ArrayLike,
     ) -> Float[Array, " m"]:
-        """log p(y | data) for each new observation on its own, and 0 where `mask` is false."""
+        """log p(y | data) for each new observation on its own, and 0 where `mask` is false.
+
+        >>> gp = jaxgp.GP(kernels.RBF(), noise_variance=1.0)
+        >>> posterior = jaxgp.posterior(gp, [0.0], [2.0])
+        >>> round(posterior.log_predictive_density([0.0], [1.0]).item(), 4)  # log N(1; 1, 1.5)
+        -1.1217
+        """
         new = self._observe(X, y, y_var, mask, arguments)
         return self._checked(self._at(programs.log_predictive, (new,), given=(X, y)))
 
@@ -358,7 +369,13 @@ class Posterior(Conditioned):
 
     @pytree_method
     def sample(self, key: Array, X: ArrayLike | None = None, num: int = 1) -> Float[Array, "num m"]:
-        """Joint draws of the latent function, in O(m³) with the default solver."""
+        """Joint draws of the latent function, in O(m³) with the default solver.
+
+        >>> gp = jaxgp.GP(kernels.RBF(), noise_variance=1.0)
+        >>> posterior = jaxgp.posterior(gp, [0.0], [2.0])
+        >>> posterior.sample(jax.random.key(0), [1.0, 2.0], num=3).shape
+        (3, 2)
+        """
         draws = self._run(programs.sample, key, self._locate(X), count(num), given=(X,))
         return self._checked(draws)
 
@@ -367,6 +384,11 @@ class Posterior(Conditioned):
 
         Each is a random-feature draw from the prior, moved onto the data by the exact update. The
         result maps `(m, d)` points to `(num, m)` values, in time linear in m.
+
+        >>> gp = jaxgp.GP(kernels.RBF(), noise_variance=1.0)
+        >>> posterior = jaxgp.posterior(gp, [0.0], [2.0])
+        >>> posterior.sample_paths(jax.random.key(0))([1.0, 2.0]).shape
+        (1, 2)
         """
         update = self._run(programs.pathwise_update, key, count(num), given=None)
         return Paths(self, update, key, count(num))
@@ -377,6 +399,11 @@ class Posterior(Conditioned):
 
         The keys are "mean", and each term's position and type, as in "0: RBF". The means add up to
         the prediction. The variances do not, since the terms are correlated given the data.
+
+        >>> gp = jaxgp.GP(kernels.RBF(), noise_variance=1.0)
+        >>> posterior = jaxgp.posterior(gp, [0.0], [2.0])
+        >>> list(posterior.components([0.0]))
+        ['0: RBF', 'mean']
         """
         names = [f"{i}: {type(term).__name__}" for i, term in enumerate(terms(self.prior.kernel))]
         parts = map(self._checked, self._at(programs.components, (self._locate(X),), given=(X,)))
@@ -386,6 +413,11 @@ class Posterior(Conditioned):
         """The mean and variance, noise included, of each observation given all the others.
 
         Masked rows are NaN. So are spare rows, which are kept only when the posterior is traced.
+
+        >>> gp = jaxgp.GP(kernels.RBF(), noise_variance=1.0)
+        >>> posterior = jaxgp.posterior(gp, [0.0], [2.0])
+        >>> round(posterior.loo().variance.item(), 6)  # With no other rows, the prior.
+        2.0
         """
         found = self._run(programs.loo, None if self.active is None else self.data.observed())
         is_checked = self.prior.solver.cost.iterates or not self.prior.is_gaussian
@@ -411,6 +443,11 @@ class Posterior(Conditioned):
         Shapes stay the same within `capacity`, so this works inside `lax.scan`. Past it, a bare
         call enlarges the posterior, and a traced one sets `overflowed`. One row may be given as a
         point and a number.
+
+        >>> gp = jaxgp.GP(kernels.RBF(), noise_variance=1.0)
+        >>> posterior = jaxgp.posterior(gp, [0.0], [2.0])
+        >>> int(posterior.update(1.0, 3.0).size)
+        2
         """
         new = self._observe(X, y, y_var, mask, arguments)
         capacity = self.capacity
@@ -513,6 +550,10 @@ def posterior(
         y_var: Known noise variances, added to the model's own.
         mask: True where y is observed. What lies under a false entry has no effect.
         capacity: Room for this many rows, so that `update` changes no shape.
+
+    >>> gp = jaxgp.GP(kernels.RBF(), noise_variance=1.0)
+    >>> round(jaxgp.posterior(gp, [0.0], [2.0]).mean([0.0]).item(), 6)
+    1.0
     """
     (model, data, schema), used = admit_table(gp, X, y, y_var, mask), None
     if capacity is not None:

@@ -149,6 +149,9 @@ class Variational(Inference):
 
     Each natural-gradient step is one regression by the model's solver. Several latent functions
     have a site each, and where the log likelihood curves upwards a site has no precision.
+
+    >>> labels = jaxgp.likelihoods.Bernoulli()
+    >>> gp = jaxgp.GP(kernels.RBF(), likelihood=labels, inference=jaxgp.Variational())
     """
 
     def sites(self, regression: Layout, observations: Observations) -> Sites:

@@ -247,7 +247,11 @@ class Stationary(Kernel):
 
 
 class Constant(Stationary):
-    """k(x, z) = variance. A number in a sum or a product of kernels becomes one of these."""
+    """k(x, z) = variance. A number in a sum or a product of kernels becomes one of these.
+
+    >>> round(float(kernels.Constant(3.0)(0, 1)), 4)
+    3.0
+    """
 
     variance: Array = hyperparameter("variance")
 
@@ -313,7 +317,11 @@ class Combination(Kernel):
 
 
 class Sum(Combination):
-    """k₁ + k₂ + ..., with the terms in `parts`."""
+    """k₁ + k₂ + ..., with the terms in `parts`.
+
+    >>> round(float((kernels.Linear() + 1.0)(2, 3)), 4)
+    7.0
+    """
 
     operation: ClassVar = operator.add
 
@@ -335,7 +343,11 @@ class Sum(Combination):
 
 
 class Product(Combination):
-    """k₁ · k₂ · ..., with the factors in `parts`."""
+    """k₁ · k₂ · ..., with the factors in `parts`.
+
+    >>> round(float((kernels.Linear() * 2.0)(2, 3)), 4)
+    12.0
+    """
 
     operation: ClassVar = operator.mul
 
@@ -470,7 +482,11 @@ class OneHot(Kernel):
 
 
 class On(Mapped):
-    """A kernel on chosen columns. Made by `Kernel.on`."""
+    """A kernel on chosen columns. Made by `Kernel.on`.
+
+    >>> round(float(kernels.Linear().on(1)([9, 2], [9, 3])), 4)
+    6.0
+    """
 
     kernel: Kernel
     columns: tuple = eqx.field(static=True)

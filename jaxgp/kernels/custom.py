@@ -63,6 +63,9 @@ class Warp(Mapped):
         kernel: The kernel on the features.
         **parameters: Tunable values, or dicts of arrays, that `f` takes by keyword. For a Linen
             module, its variables.
+
+    >>> round(float(kernels.Warp(jnp.square, kernels.Linear())(2, 3)), 4)
+    36.0
     """
 
     function: Function

@@ -93,6 +93,9 @@ class RandomFeatures(Finite):
         seed: Fixes their frequencies and phases.
         dtype: What they are drawn and evaluated in, since a seed gives other numbers in float32
             than in float64. None is the model's.
+
+    >>> round(float(kernels.RandomFeatures(kernels.RBF(), 4096)(0, 1)), 1)  # exp(-½)
+    0.6
     """
 
     kernel: Kernel

@@ -33,6 +33,9 @@ class Periodic(Stationary):
     """variance · exp(-2 Σₖ sin²(π (xₖ - zₖ) / period) / lengthscale²).
 
     The lengthscale has no units: it is the smoothness within one period.
+
+    >>> round(float(kernels.Periodic(period=7)(1, 15)), 4)
+    1.0
     """
 
     lengthscale: Array = hyperparameter("shape", per_column=True)
@@ -90,7 +93,11 @@ def _pairs(even: Array, odd: Array, generator: Array | np.ndarray) -> Array:
 
 
 class Cosine(Stationary):
-    """A pure wave: variance · cos(2π Σₖ (xₖ - zₖ) / periodₖ)."""
+    """A pure wave: variance · cos(2π Σₖ (xₖ - zₖ) / periodₖ).
+
+    >>> round(float(kernels.Cosine(period=4)(0, 2)), 4)
+    -1.0
+    """
 
     period: Array = hyperparameter("period", per_column=True)
     variance: Array = hyperparameter("variance")
@@ -134,6 +141,9 @@ class SHO(Stationary):
     With ω = 2π / period, a = ω / (2 quality), η² = a² - ω² and τ = |x - z|, it is
     variance · exp(-aτ) (cosh ητ + a sinh(ητ) / η). It rings if quality > ½, and is a Matérn 3/2
     at ½.
+
+    >>> round(float(kernels.SHO(period=1, quality=10)(0, 1)), 4)
+    0.7301
     """
 
     takes_indicators: ClassVar[bool] = True
@@ -193,6 +203,10 @@ def SpectralMixture(
         lengthscale: One value for all terms, or shape `(q,)` or `(q, d)`.
         variance: One value for all terms, or shape `(q,)`.
         period: One value for all terms, or shape `(q,)` or `(q, d)`.
+
+    >>> kernel = kernels.SpectralMixture(lengthscale=1, variance=[1, 2], period=[3, 5])
+    >>> round(float(kernel(0, 0)), 4)
+    3.0
     """
     given = {"lengthscale": lengthscale, "variance": variance, "period": period}
     marked = {k: v if isinstance(v, Marked) else Marked(v, Mark()) for k, v in given.items()}

@@ -86,7 +86,11 @@ class RBF(Radial):
 
 
 class RationalQuadratic(Radial):
-    """A mixture of RBFs of many lengthscales: variance · (1 + r² / (2 alpha))^-alpha."""
+    """A mixture of RBFs of many lengthscales: variance · (1 + r² / (2 alpha))^-alpha.
+
+    >>> round(float(kernels.RationalQuadratic(alpha=0.5)(0, 1)), 4)
+    0.7071
+    """
 
     alpha: Array = hyperparameter("shape")
 
@@ -161,18 +165,30 @@ class HalfInteger(Radial):
 
 
 class Matern12(HalfInteger):
-    """Continuous but rough: variance · exp(-r)."""
+    """Continuous but rough: variance · exp(-r).
+
+    >>> round(float(kernels.Matern12(lengthscale=2)(0, 2)), 4)
+    0.3679
+    """
 
     order: ClassVar[int] = 0
 
 
 class Matern32(HalfInteger):
-    """Once differentiable: variance · (1 + √3 r) exp(-√3 r)."""
+    """Once differentiable: variance · (1 + √3 r) exp(-√3 r).
+
+    >>> round(float(kernels.Matern32(lengthscale=2)(0, 2)), 4)
+    0.4834
+    """
 
     order: ClassVar[int] = 1
 
 
 class Matern52(HalfInteger):
-    """Twice differentiable: variance · (1 + √5 r + 5r²/3) exp(-√5 r)."""
+    """Twice differentiable: variance · (1 + √5 r + 5r²/3) exp(-√5 r).
+
+    >>> round(float(kernels.Matern52(lengthscale=2)(0, 2)), 4)
+    0.524
+    """
 
     order: ClassVar[int] = 2

@@ -19,6 +19,9 @@ class White(Stationary):
     """Independent values: `variance` on the diagonal of `gram(X)`, and 0 in `gram(X, Z)`.
 
     Repeated rows get a value each, as they do from the noise.
+
+    >>> kernels.White(2.0).gram([5, 5]).tolist()
+    [[2.0, 0.0], [0.0, 2.0]]
     """
 
     is_white: ClassVar[bool] = True
@@ -71,7 +74,11 @@ class DotProduct(Kernel):
 
 
 class Linear(DotProduct):
-    """Planes through `center`, with random slopes: Σₖ varianceₖ (xₖ - centerₖ)(zₖ - centerₖ)."""
+    """Planes through `center`, with random slopes: Σₖ varianceₖ (xₖ - centerₖ)(zₖ - centerₖ).
+
+    >>> round(float(kernels.Linear(center=1)(3, 4)), 4)
+    6.0
+    """
 
     variance: Array = hyperparameter("slope_variance", per_column=True)
     center: Array = hyperparameter("center", per_column=True)
@@ -81,7 +88,11 @@ class Linear(DotProduct):
 
 
 class Polynomial(DotProduct):
-    """(offset + Σₖ varianceₖ (xₖ - centerₖ)(zₖ - centerₖ))^degree."""
+    """(offset + Σₖ varianceₖ (xₖ - centerₖ)(zₖ - centerₖ))^degree.
+
+    >>> round(float(kernels.Polynomial(degree=2, offset=1)(2, 3)), 4)
+    49.0
+    """
 
     degree: int = eqx.field(static=True, default=2)
     variance: Array = hyperparameter("slope_variance", per_column=True)

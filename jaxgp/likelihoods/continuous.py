@@ -16,7 +16,12 @@ from jaxgp.parameters import fixed, hyperparameter
 
 
 class Gaussian(Likelihood):
-    """y = f + ε, with ε ~ N(0, noise_variance). The default, for which inference is exact."""
+    """y = f + ε, with ε ~ N(0, noise_variance). The default, for which inference is exact.
+
+    >>> likelihood = jaxgp.likelihoods.Gaussian()
+    >>> round(float(jnp.exp(likelihood.log_density(0.0, 0.0, 1.0))), 4)
+    0.3989
+    """
 
     has_noise: ClassVar[bool] = True
     is_concave: ClassVar[bool] = True
@@ -40,6 +45,10 @@ class StudentT(Likelihood):
 
     Attributes:
         df: The degrees of freedom. By default they are fixed at 4; a plain number is tuned.
+
+    >>> likelihood = jaxgp.likelihoods.StudentT(df=4)
+    >>> round(float(jnp.exp(likelihood.log_density(0.0, 0.0, 1.0))), 4)
+    0.375
     """
 
     has_noise: ClassVar[bool] = True
@@ -68,6 +77,10 @@ class Gamma(Likelihood):
 
     Attributes:
         shape: It is tuned unless it is fixed. At 1, y is exponential.
+
+    >>> likelihood = jaxgp.likelihoods.Gamma(shape=1)
+    >>> round(float(jnp.exp(likelihood.log_density(1.0, 0.0, 0.0))), 4)
+    0.3679
     """
 
     is_concave: ClassVar[bool] = True
@@ -102,6 +115,10 @@ class Censored(Likelihood):
     Attributes:
         lower: One number, or one for each row of the data. None and -inf are no limit.
         upper: Likewise.
+
+    >>> likelihood = jaxgp.likelihoods.Censored(upper=0)
+    >>> round(float(jnp.exp(likelihood.log_density(jnp.zeros(()), 0.0, 1.0))), 4)
+    0.5
     """
 
     has_noise: ClassVar[bool] = True

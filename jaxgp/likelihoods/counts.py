@@ -70,6 +70,10 @@ class Poisson(_Rate):
 
     Attributes:
         exposure: One number, or one for each row of the data. It is never tuned.
+
+    >>> likelihood = jaxgp.likelihoods.Poisson(exposure=2)
+    >>> round(float(jnp.exp(likelihood.log_density(0.0, 0.0, 0.0))), 4)
+    0.1353
     """
 
     overdispersion: ClassVar[str] = "Use NegativeBinomial(), or add kernels.White()."
@@ -94,6 +98,10 @@ class NegativeBinomial(_Rate):
     Attributes:
         exposure: As for `Poisson`.
         dispersion: It is tuned unless it is fixed. Towards 0, the counts are Poisson's.
+
+    >>> likelihood = jaxgp.likelihoods.NegativeBinomial(dispersion=1)
+    >>> round(float(jnp.exp(likelihood.log_density(0.0, 0.0, 0.0))), 4)
+    0.5
     """
 
     dispersion: Array = hyperparameter("shape")
@@ -115,6 +123,10 @@ class Binomial(Likelihood):
 
     Attributes:
         trials: One number, or one for each row of the data.
+
+    >>> likelihood = jaxgp.likelihoods.Binomial(trials=3)
+    >>> round(float(jnp.exp(likelihood.log_density(1.0, 0.0, 0.0))), 4)
+    0.375
     """
 
     is_concave: ClassVar[bool] = True

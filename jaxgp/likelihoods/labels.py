@@ -25,7 +25,12 @@ def _absent(y: np.ndarray, classes: int) -> list[str]:
 
 
 class Bernoulli(Likelihood):
-    """Labels 0 and 1, with P(y = 1) = 1 / (1 + exp(-f))."""
+    """Labels 0 and 1, with P(y = 1) = 1 / (1 + exp(-f)).
+
+    >>> likelihood = jaxgp.likelihoods.Bernoulli()
+    >>> round(float(jnp.exp(likelihood.log_density(1.0, 0.0, 0.0))), 4)
+    0.5
+    """
 
     is_concave: ClassVar[bool] = True
     has_outliers: ClassVar[bool] = False
@@ -55,6 +60,10 @@ class Categorical(Likelihood):
     """Labels from 0 to `classes` - 1, with probabilities softmax(f). Each class has its own f.
 
     y has the shape `(n,)`, and predictions `(m, classes)`.
+
+    >>> likelihood = jaxgp.likelihoods.Categorical(4)
+    >>> round(float(jnp.exp(likelihood.log_density(2.0, jnp.zeros(4), 0.0))), 4)
+    0.25
     """
 
     is_concave: ClassVar[bool] = True

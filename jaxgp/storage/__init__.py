@@ -26,6 +26,12 @@ def save(path: str | os.PathLike, obj: Saved) -> None:
     It holds the structure, values, marks and data, with all their digits. It holds no code:
     functions, priors and classes of your own are stored by name, and given again to `load`. A file
     that is replaced keeps its permissions, and a symbolic link is followed.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     jaxgp.save(f"{folder}/model.npz", jaxgp.GP(kernels.RBF(2.0)))
+    ...     jaxgp.load(f"{folder}/model.npz").kernel
+    RBF(lengthscale=2, variance=1)
     """
     if not isinstance(obj, Saved):
         raise TypeError(

@@ -59,6 +59,10 @@ class Fit(Module):
         at_bounds: For each tuned hyperparameter: -1 at its lower bound, 1 at its upper, else 0.
         at_precision_limit: Whether the fit would have had less noise than its dtype can resolve.
         has_default_priors: Whether the rows were so few that it had default priors.
+
+    >>> X = np.linspace(0, 6, 40)
+    >>> jaxgp.optimize_hyperparams(jaxgp.GP(kernels.RBF()), X, np.sin(X)).status
+    'converged'
     """
 
     STATUSES: ClassVar[tuple[str, ...]] = STATUSES

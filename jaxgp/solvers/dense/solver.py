@@ -103,7 +103,10 @@ def _solved(problem: Problem, factor: BlockCholesky, jitter: Array) -> DenseStat
 
 
 class Dense(Solver):
-    """Exact inference for any kernel, in O(n³) time and O(n²) memory. The default."""
+    """Exact inference for any kernel, in O(n³) time and O(n²) memory. The default.
+
+    >>> gp = jaxgp.GP(kernels.RBF(), solver=jaxgp.solvers.Dense())
+    """
 
     @property
     def cost(self) -> Cost:

@@ -105,6 +105,8 @@ class Grid(Iterative):
 
     Attributes:
         lattice: What a call last found in an X that was not traced.
+
+    >>> gp = jaxgp.GP(kernels.Matern32(), solver=jaxgp.solvers.Grid())
     """
 
     state: ClassVar[type[IterativeState]] = GridState

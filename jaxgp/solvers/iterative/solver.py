@@ -86,6 +86,8 @@ class Iterative(Solver):
         mesh: Devices to divide the rows among.
         neighbours: How many the preconditioner gives each row, for what its low rank misses.
             By default 30, and for thousands of rows in over three columns, up to 160.
+
+    >>> gp = jaxgp.GP(kernels.RBF(), solver=jaxgp.solvers.Iterative(tolerance=1e-6))
     """
 
     state: ClassVar[type[IterativeState]] = IterativeState

@@ -63,6 +63,8 @@ class Inducing(Solver):
         points: An `(m, d)` array, or how many rows to choose from the data. A fit tunes them unless
             they are `fixed`.
         mesh: Devices to divide the rows among.
+
+    >>> gp = jaxgp.GP(kernels.RBF(), solver=jaxgp.solvers.Inducing(256))
     """
 
     points: Array | None

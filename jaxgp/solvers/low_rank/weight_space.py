@@ -85,6 +85,8 @@ class WeightSpace(Solver):
 
     It takes `Features`, `RandomFeatures`, `Linear`, `Polynomial`, `Cosine`, `Constant`, `White`,
     and their sums and products. `Posterior.weights` gives the posterior of the weights.
+
+    >>> gp = jaxgp.GP(kernels.Linear(), solver=jaxgp.solvers.WeightSpace())
     """
 
     @property

@@ -258,6 +258,8 @@ class StateSpace(Solver):
         harmonics: The fewest cosines that stand for a `Periodic` kernel; each adds two states. They
             are doubled, up to 64, for a short periodic lengthscale whose value can be read.
         tolerance: The largest share of the variance that they may miss before a call is refused.
+
+    >>> gp = jaxgp.GP(kernels.Matern32(), solver=jaxgp.solvers.StateSpace())
     """
 
     harmonics: int = eqx.field(static=True, default=16)
