@@ -122,16 +122,25 @@ class BoTorch:
         self.Y.append(self.torch.tensor(-Y))
 
     def _fitted(self, X: Any, y: Any) -> Any:
-        models, categories = self._module("models"), list(self.problem.categories)
-        numbers = [i for i in range(X.shape[1]) if i not in categories]
-        some = {"indices": numbers} if categories else {}
-        scale = self._module("models.transforms").Normalize(
-            X.shape[1], bounds=self.bounds[:, numbers], **some
+        models, transforms, upper = (
+            self._module("models"),
+            self._module("models.transforms.input"),
+            self.problem.upper,
         )
-        if categories:
-            model = models.MixedSingleTaskGP(X, y, categories, input_transform=scale)
-        else:
-            model = models.SingleTaskGP(X, y, input_transform=scale)
+        levels = {i: int(upper[i]) + 1 for i in self.problem.categories}
+        numbers = [i for i in range(X.shape[1]) if i not in levels]
+        some = {"indices": numbers} if levels else {}
+        transform = transforms.Normalize(X.shape[1], bounds=self.bounds[:, numbers], **some)
+        if not levels:
+            model = models.SingleTaskGP(X, y, input_transform=transform)
+        elif self.package == "botorch_rs":
+            model = models.MixedSingleTaskGP(X, y, list(levels), input_transform=transform)
+        else:  # BoTorch's own mixed model takes some 8 s for each fit.
+            one_hot = self.torch.nn.functional.one_hot
+            encoders = {i: functools.partial(one_hot, num_classes=n) for i, n in levels.items()}
+            encoding = transforms.NumericToCategoricalEncoding(X.shape[1], levels, encoders)
+            transform = transforms.ChainedInputTransform(scale=transform, encode=encoding)
+            model = models.SingleTaskGP(X, y, input_transform=transform)
         evidence = self._module("mlls").ExactMarginalLogLikelihood(model.likelihood, model)
         self._module("fit").fit_gpytorch_mll(evidence)
         return model

@@ -161,3 +161,9 @@ def test_failures_need_no_constraints():
     search.tell(search.ask(np.int64(2)), [None, None], constraints=[None, None])
     search.tell(search.ask(2), [1, None], constraints=[[1, np.inf], None])
     np.testing.assert_equal(search.constraints[1:], [[np.nan] * 2, [1, np.inf], [np.nan] * 2])
+
+
+def test_best_was_itself_found_feasible(mode, rng):
+    X, search = np.r_[rng.random((20, 2)).repeat(3, axis=0), [[0.3, 0.6]]], Search([0, 0], [1, 1])
+    search.tell(X, bowl(X), constraints=np.r_[-1 + 0.5 * rng.normal(size=60), 0.01])
+    assert bowl(search.best()) == bowl(X[:-1]).min()

@@ -84,8 +84,8 @@ class Search:
         self.lower, self.upper, width = np.array(box.lower), np.array(box.upper), len(box.lower)
         self.integers, self.categories = box.integers, box.categories
         self.seed, self.minimize, self.noisy = require_count(seed, "seed", 0), minimize, noisy
-        self.initial = min(max(2 * width + 1, 5), 10) if initial is None else initial
-        self.initial = require_count(self.initial, "initial", 0)
+        usual = min(max(2 * width + 1, 5), 10)
+        self.initial = require_count(usual if initial is None else initial, "initial", 0)
         self.X, self.pending = np.zeros((0, width)), np.zeros((0, width))
         self.y, self.constraints = np.zeros(0), np.zeros((0, 0))
         self.constraint_names: Names = ()
@@ -238,7 +238,7 @@ class Search:
         self.pending = self._still_pending(self._inside(points))
 
     def best(self) -> np.ndarray:
-        """The point `(d,)`, among those told, that is believed the best and feasible.
+        """The point `(d,)`, among those told, that met the constraints and is believed the best.
 
         Where there is noise, the model's means stand for the values, so luck does not decide.
         """
@@ -247,9 +247,11 @@ class Search:
             q, waiting = self._last_shapes
             step = self._propose(q, np.resize(self.X, (waiting, len(self.lower))))
             believed = np.asarray(step.believed)[: len(self.X)]
-        is_feasible = np.isfinite(self.y) & (believed[:, 1:] <= 0).all(axis=1)
+        is_feasible = np.isfinite(self.y) & (self.constraints <= 0).all(axis=1)
         if not is_feasible.any():
             raise ValueError("No point told so far has both succeeded and met the constraints.")
+        if (is_sure := is_feasible & (believed[:, 1:] <= 0).all(axis=1)).any():
+            is_feasible = is_sure
         values = believed[:, 0] if self.minimize else -believed[:, 0]
         return self.X[np.where(is_feasible, values, np.inf).argmin()].copy()
 
