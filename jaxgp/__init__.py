@@ -16,8 +16,8 @@ from jaxgp.inference.objectives import (
 )
 from jaxgp.inference.posterior import Posterior, Prediction, posterior
 from jaxgp.inference.variational import Variational
+from jaxgp.marks import fixed, hyperparameter, param
 from jaxgp.model import GP
-from jaxgp.parameters import fixed, hyperparameter, param
 from jaxgp.transforms import log_prior, unconstrain
 from jaxgp.tuning.fit import Fit
 from jaxgp.tuning.optimize import optimize_hyperparams

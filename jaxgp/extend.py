@@ -18,8 +18,9 @@ from jaxgp.kernels.outputs import stacked
 from jaxgp.likelihoods.base import each
 from jaxgp.likelihoods.quadrature import sobol_normals
 from jaxgp.linalg.primitives import einsum
+from jaxgp.marks import Mark, Marked, as_leaf
 from jaxgp.modules import Module, evolve
-from jaxgp.parameters import Mark, Marked, Parameterized, as_leaf, prefixed, slots
+from jaxgp.parameters import Parameterized, prefixed, slots
 from jaxgp.precision import Program, default_dtype, on_device, result_dtype
 from jaxgp.solvers.limits import require_count
 from jaxgp.tracing import Traced, trace

@@ -15,8 +15,9 @@ from jax import Array
 from jaxgp import networks
 from jaxgp.data.arrays import is_traced
 from jaxgp.data.schema import Column, Columns
+from jaxgp.marks import Mark, settle
 from jaxgp.modules import evolve
-from jaxgp.parameters import Mark, Parameterized, Point, Slot, map_modules, settle, show
+from jaxgp.parameters import Parameterized, Point, Slot, map_modules, show
 from jaxgp.tracing import Traced, trace
 
 P = TypeVar("P", bound=Parameterized)

@@ -15,8 +15,9 @@ from jaxgp.data.schema import Column
 from jaxgp.data.selection import as_chosen, has_names, positions, resolved
 from jaxgp.functions import Function
 from jaxgp.kernels.base import per_column
+from jaxgp.marks import hyperparameter
 from jaxgp.modules import evolve
-from jaxgp.parameters import Parameterized, hyperparameter
+from jaxgp.parameters import Parameterized
 
 
 class Mean(Parameterized):

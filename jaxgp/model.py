@@ -18,9 +18,10 @@ from jaxgp.kernels import Derivatives, Kernel
 from jaxgp.kernels.base import flat_points
 from jaxgp.kernels.outputs import count_outputs, stacked
 from jaxgp.likelihoods import Gaussian, Likelihood
+from jaxgp.marks import hyperparameter
 from jaxgp.modules import evolve
 from jaxgp.noise import Interpolated
-from jaxgp.parameters import Parameterized, Point, count_own_outputs, hyperparameter
+from jaxgp.parameters import Parameterized, Point, count_own_outputs
 from jaxgp.precision import as_dtype, default_dtype, program
 from jaxgp.solvers import Dense, Solver, paths, protocols
 
@@ -153,7 +154,10 @@ def checked(gp: GP, table: Table, given: tuple, arguments: dict[str, Any] | None
 
 
 def surveyed(gp: GP, *parts: Data) -> GP:
-    """The model, with what its solver must know of all these rows before a program is traced."""
+    """The model, with what its solver must know of all these rows before a program is traced.
+
+    A solver whose shapes depend on the values of X has `surveyed(kernel, X, observed)`.
+    """
     if not hasattr(gp.solver, "surveyed"):
         return gp
     if count_outputs(gp.kernel, parts[0].X.shape[1]):

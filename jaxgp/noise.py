@@ -12,8 +12,9 @@ from jaxgp.data.scales import Scales
 from jaxgp.data.schema import Column
 from jaxgp.data.selection import as_chosen, resolved
 from jaxgp.functions import Function
+from jaxgp.marks import hyperparameter
 from jaxgp.modules import evolve
-from jaxgp.parameters import Parameterized, hyperparameter
+from jaxgp.parameters import Parameterized
 
 
 class Interpolated(Parameterized):

@@ -3,6 +3,13 @@
 The model's solver is `Inducing`, with its points given, or chosen by `initialize`. Its
 hyperparameters follow the gradient of `elbo`, and the state follows `natural_step`. X and y are a
 batch, and `y_var`, `mask` and the likelihood's per-row arguments are that batch's.
+
+>>> X = np.linspace(0, 6, 200)
+>>> gp = jaxgp.GP(kernels.RBF(), 0.1, solver=jaxgp.solvers.Inducing(X[::20]))
+>>> state = jaxgp.svgp.init(gp, X, np.sin(X))
+>>> state = jaxgp.svgp.natural_step(gp, state, X[::2], np.sin(X[::2]), num_data=200)
+>>> round(jaxgp.svgp.posterior(gp, state, X, np.sin(X)).mean([np.pi / 2]).item(), 1)
+1.0
 """
 
 from typing import Any

@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgp.functions import withheld
+from jaxgp.marks import Mark
 from jaxgp.modules import Module
-from jaxgp.parameters import Mark, as_given, slots
+from jaxgp.parameters import as_given, slots
 from jaxgp.precision import FLOAT64, Program, is_float64, usual, usual_dtype
 from jaxgp.tracing import Traced, trace
 

@@ -36,7 +36,7 @@ def nodes_of(kind, *patterns):
 
 
 def test_the_edges_import_public_names_alone():
-    edges = "sklearn.py", "plot.py", "acquisition/*.py", "testing.py", "storage/*.py"
+    edges = "sklearn.py", "plot/*.py", "acquisition/*.py", "testing.py", "storage/*.py"
     for path, node in nodes_of(ast.ImportFrom, *edges):
         is_own = node.module.startswith(f"jaxgp.{path.parent.name}")
         if node.module.startswith("jaxgp") and not is_own:

@@ -173,6 +173,22 @@ def _split(value: Any, width: int) -> tuple[list, bool]:
     return [array[:, j] for j in range(array.shape[1])], is_row
 
 
+def _is_labelled_row(value: Any, names: tuple[str, ...]) -> bool:
+    """Whether it is a pandas row with all of these several names."""
+    return len(names) > 1 and set(names) <= set(map(str, getattr(value, "keys", list)()))
+
+
+def _in_order(table: dict[str, Any], names: tuple[str, ...], name: str) -> dict[str, Any]:
+    """A table's columns with the model's names. A single output may have any name."""
+    if name == "y" and len(table) == len(names) == 1:
+        return table
+    if not set(names) <= set(table):
+        raise ValueError(
+            f"{name} has the columns {tuple(table)}, but the model was fitted on {names}."
+        )
+    return {key: table[key] for key in names}
+
+
 def read(value: Any, name: str, known: Columns, *, is_new: bool) -> tuple[AnyArray, Columns]:
     """X or y as numbers, with its columns.
 
@@ -195,12 +211,8 @@ def read(value: Any, name: str, known: Columns, *, is_new: bool) -> tuple[AnyArr
         raise ValueError(f"{name} has no columns. If it was read from a file, check the separator.")
     names = known.names or ()
     labels: list[str | None]
-    if (
-        len(names) > 1
-        and table is None
-        and set(names) <= set(map(str, getattr(value, "keys", list)()))
-    ):
-        table = {str(key): item for key, item in value.items()}  # A pandas row
+    if table is None and _is_labelled_row(value, names):
+        table = {str(key): item for key, item in value.items()}
     if table and all(map(_is_scalar, table.values())):
         table = {
             key: item * np.ones(1) if frames.unit_of(item) else [item]
@@ -209,13 +221,7 @@ def read(value: Any, name: str, known: Columns, *, is_new: bool) -> tuple[AnyArr
         is_row = name == "y"
     if table is not None:
         if names and (set(names) == set(table) or not is_new):
-            if name == "y" and len(table) == len(names) == 1:
-                names = tuple(table)
-            if not set(names) <= set(table):
-                raise ValueError(
-                    f"{name} has the columns {tuple(table)}, but the model was fitted on {names}."
-                )
-            table = {key: table[key] for key in names}
+            table = _in_order(table, names, name)
         elif names:
             known = Columns()
         labels, pieces = list(table), list(table.values())

@@ -23,9 +23,10 @@ from jaxgp.linalg.cholesky import cholesky
 from jaxgp.linalg.gaussian import LOG_2PI
 from jaxgp.linalg.matrices import Explicit
 from jaxgp.linalg.primitives import einsum, whiten
+from jaxgp.marks import Mark
 from jaxgp.model import GP
 from jaxgp.modules import evolve
-from jaxgp.parameters import Mark, map_slots, slots
+from jaxgp.parameters import map_slots, slots
 from jaxgp.solvers import Query, State, protocols
 from jaxgp.solvers.state import Moments
 

@@ -26,8 +26,9 @@ from jaxgp.kernels.state_space import StateSpaceModel
 from jaxgp.linalg.platforms import steered
 from jaxgp.linalg.primitives import spread
 from jaxgp.linalg.rows import moments
+from jaxgp.marks import hyperparameter
 from jaxgp.modules import evolve
-from jaxgp.parameters import Parameterized, Point, for_output, hyperparameter, map_parts, prefixed
+from jaxgp.parameters import Parameterized, Point, for_output, map_parts, prefixed
 from jaxgp.precision import Program, default_dtype
 
 

@@ -18,8 +18,8 @@ from jaxgp.kernels.expansions import signed_sums
 from jaxgp.linalg.cholesky import cholesky
 from jaxgp.linalg.matrices import Explicit
 from jaxgp.linalg.primitives import inner, lengths
+from jaxgp.marks import fixed, hyperparameter
 from jaxgp.modules import evolve
-from jaxgp.parameters import fixed, hyperparameter
 from jaxgp.precision import Program, default_dtype
 
 

@@ -11,8 +11,9 @@ from jaxgp.data.scales import Scales, Typical
 from jaxgp.data.schema import Column
 from jaxgp.data.selection import as_chosen, positions, resolved
 from jaxgp.kernels.base import Constant, Kernel, scalar
+from jaxgp.marks import hyperparameter
 from jaxgp.modules import evolve
-from jaxgp.parameters import Point, hyperparameter, prefixed
+from jaxgp.parameters import Point, prefixed
 
 
 class ChangePoint(Kernel):

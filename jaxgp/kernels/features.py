@@ -17,8 +17,9 @@ from jaxgp.kernels.expansions import signed_sums
 from jaxgp.linalg.primitives import inner, matmul
 from jaxgp.linalg.rows import moments
 from jaxgp.linalg.streaming import map_rows
+from jaxgp.marks import hyperparameter
 from jaxgp.modules import evolve
-from jaxgp.parameters import Point, hyperparameter, prefixed
+from jaxgp.parameters import Point, prefixed
 from jaxgp.precision import as_dtype, cast_floats
 
 

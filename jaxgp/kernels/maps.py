@@ -13,8 +13,9 @@ from jaxgp.data.scales import Scales, Typical
 from jaxgp.data.schema import Column
 from jaxgp.kernels.base import Kernel, Mapped
 from jaxgp.linalg.primitives import matmul
+from jaxgp.marks import hyperparameter
 from jaxgp.modules import evolve
-from jaxgp.parameters import Point, Slot, hyperparameter, map_slots, prefixed, slots
+from jaxgp.parameters import Point, Slot, map_slots, prefixed, slots
 
 EARTH_RADIUS = 6371.0088
 

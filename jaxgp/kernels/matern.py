@@ -19,7 +19,7 @@ from jaxgp.kernels.elementary import log1p
 from jaxgp.kernels.radial import Radial, matern_mixture
 from jaxgp.linalg.platforms import steered
 from jaxgp.linalg.primitives import einsum
-from jaxgp.parameters import hyperparameter
+from jaxgp.marks import hyperparameter
 
 # The ends of the table, whose cells have sides of 1, and the terms along each side of a cell.
 _LOG_SQUARED, _LOG_SMOOTHNESS, _TERMS = (-72, 18), (-4, 8), (10, 14)

@@ -15,7 +15,7 @@ from jaxgp.kernels.elementary import sine
 from jaxgp.kernels.radial import RBF
 from jaxgp.kernels.state_space import StateSpaceModel
 from jaxgp.linalg.primitives import inner
-from jaxgp.parameters import Mark, Marked, fixed, hyperparameter
+from jaxgp.marks import Mark, Marked, fixed, hyperparameter
 
 _TURN = np.array([[0, 1], [-1, 0]])
 

@@ -14,7 +14,7 @@ from jaxgp.kernels.categorical import Factored
 from jaxgp.kernels.derivatives import Derivatives, StackedDerivatives, split_labels
 from jaxgp.kernels.expansions import multiplied, signed_sums
 from jaxgp.linalg.primitives import inner
-from jaxgp.parameters import fixed, hyperparameter
+from jaxgp.marks import fixed, hyperparameter
 from jaxgp.precision import cast_floats
 
 

@@ -16,7 +16,7 @@ from jaxgp.kernels.distances import squared_distances
 from jaxgp.kernels.elementary import log1p
 from jaxgp.kernels.state_space import StateSpaceModel
 from jaxgp.linalg.primitives import matmul
-from jaxgp.parameters import hyperparameter
+from jaxgp.marks import hyperparameter
 
 
 class Radial(Stationary):

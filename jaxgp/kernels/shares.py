@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 
 from jaxgp.data.scales import Scales
-from jaxgp.parameters import Mark, Parameterized, slots
+from jaxgp.marks import Mark
+from jaxgp.parameters import Parameterized, slots
 
 
 def _has(kernel: Parameterized, role: str) -> bool:

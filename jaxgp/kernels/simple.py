@@ -12,7 +12,7 @@ from jaxgp.kernels.base import Kernel, Stationary, per_column, scalar
 from jaxgp.kernels.expansions import multiplied, signed_sums
 from jaxgp.kernels.state_space import StateSpaceModel
 from jaxgp.linalg.primitives import einsum, inner, lengths
-from jaxgp.parameters import hyperparameter
+from jaxgp.marks import hyperparameter
 
 
 class White(Stationary):

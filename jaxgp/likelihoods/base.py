@@ -17,8 +17,9 @@ from jaxgp.data import as_real
 from jaxgp.likelihoods.moments import moments_of_density
 from jaxgp.likelihoods.quadrature import log_expectation, normal_draws, normal_rule
 from jaxgp.linalg.streaming import map_rows
+from jaxgp.marks import Role, require_role
 from jaxgp.modules import evolve
-from jaxgp.parameters import Parameterized, Role, require_role
+from jaxgp.parameters import Parameterized
 
 # How many draws a prediction averages, over several latent functions.
 PREDICTIVE_DRAWS = 4096

@@ -12,7 +12,7 @@ from jaxgp.data.arrays import is_traced, require
 from jaxgp.data.scales import Scales
 from jaxgp.likelihoods.base import Likelihood, per_row
 from jaxgp.likelihoods.counts import lognormal_moments, stirling_remainder, tamed_expm1
-from jaxgp.parameters import fixed, hyperparameter
+from jaxgp.marks import fixed, hyperparameter
 
 
 class Gaussian(Likelihood):

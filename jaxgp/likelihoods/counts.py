@@ -11,7 +11,7 @@ from jaxgp.data.arrays import is_traced, require
 from jaxgp.data.scales import Scales
 from jaxgp.likelihoods.base import Likelihood, per_row
 from jaxgp.likelihoods.labels import log_sigmoid
-from jaxgp.parameters import hyperparameter
+from jaxgp.marks import hyperparameter
 
 
 def tamed_expm1(x: Array) -> Array:

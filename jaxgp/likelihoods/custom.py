@@ -11,8 +11,9 @@ from jax import Array
 
 from jaxgp.functions import Function
 from jaxgp.likelihoods.base import Likelihood
+from jaxgp.marks import fixed
 from jaxgp.modules import evolve
-from jaxgp.parameters import Point, fixed
+from jaxgp.parameters import Point
 from jaxgp.precision import usual_dtype
 
 

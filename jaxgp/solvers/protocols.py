@@ -58,13 +58,6 @@ class Local(Protocol):
         """The solver whose `score` is estimated from this many terms, with the same program."""
 
 
-class Surveys(Protocol):
-    """A solver whose shapes depend on the values of X, which it reads before any program runs."""
-
-    def surveyed(self, kernel: Kernel, X: Any, observed: Any) -> Solver:
-        """The solver for these rows, which may be traced."""
-
-
 @runtime_checkable
 class _Fits(Protocol):
     def fitted(self, problem: Problem) -> tuple[Array, Array]: ...

@@ -14,10 +14,11 @@ from jax import Array
 from jaxgp.data import Data
 from jaxgp.functions import Function
 from jaxgp.kernels.outputs import stacked
+from jaxgp.marks import Mark
 from jaxgp.model import GP
 from jaxgp.modules import evolve
 from jaxgp.noise import Interpolated
-from jaxgp.parameters import Mark, count_own_outputs
+from jaxgp.parameters import count_own_outputs
 
 # The prior variance is averaged over about this many rows.
 _ROWS = 64

@@ -12,8 +12,9 @@ from jax.flatten_util import ravel_pytree
 
 from jaxgp.data.scales import Typical
 from jaxgp.functions import is_guessed_positive
+from jaxgp.marks import Mark
 from jaxgp.model import GP
-from jaxgp.parameters import Mark, Slot, map_slots, remarked, slots
+from jaxgp.parameters import Slot, map_slots, remarked, slots
 from jaxgp.transforms import Builder, unconstrain
 
 # How far below and above its typical value a positive hyperparameter may go, as powers of ten.

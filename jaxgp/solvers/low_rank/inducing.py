@@ -12,8 +12,8 @@ from jax.sharding import Mesh
 from jaxgp.data import arrays
 from jaxgp.linalg.primitives import lengths, matmul, whiten
 from jaxgp.linalg.streaming import map_rows
+from jaxgp.marks import Mark, Marked, settle
 from jaxgp.modules import evolve
-from jaxgp.parameters import Mark, Marked, settle
 from jaxgp.solvers import paths
 from jaxgp.solvers.base import Cost, Resolution, Solver
 from jaxgp.solvers.limits import require_mesh

@@ -13,8 +13,8 @@ from jax.tree_util import Partial
 
 from jaxgp.kernels import Kernel
 from jaxgp.linalg.gaussian import normalise
+from jaxgp.marks import Mark
 from jaxgp.modules import evolve
-from jaxgp.parameters import Mark
 from jaxgp.solvers import paths
 from jaxgp.solvers.base import Cost, Resolution, Solver
 from jaxgp.solvers.limits import require_count, require_mesh
