@@ -2,7 +2,9 @@
 
 import argparse
 import time
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,28 +38,23 @@ def tinygp(p: jax.Array, t: jax.Array, y: jax.Array, terms: int) -> jax.Array:
     return GaussianProcess(kernel, t, diag=p[7], assume_sorted=True).log_probability(y)
 
 
-def celerite(p: np.ndarray, t: np.ndarray, y: np.ndarray, terms: int) -> float:
-    import celerite2
-    from celerite2.terms import Matern32Term, SHOTerm
-
-    kernel = Matern32Term(rho=p[0], sigma=p[1], eps=1e-4)
+def _celerite(package: Any, p: Any, t: Any, y: Any, terms: int) -> Any:
+    kinds = package.terms
+    kernel = kinds.Matern32Term(rho=p[0], sigma=p[1], eps=1e-4)
     if terms > 1:
-        kernel += Matern32Term(rho=p[2], sigma=p[3], eps=1e-4) + SHOTerm(
-            rho=p[4], Q=p[5], sigma=p[6]
-        )
-    return celerite2.GaussianProcess(kernel, t=t, diag=p[7]).log_likelihood(y)
+        kernel += kinds.Matern32Term(rho=p[2], sigma=p[3], eps=1e-4)
+        kernel += kinds.SHOTerm(rho=p[4], Q=p[5], sigma=p[6])
+    process = package.GaussianProcess(kernel)
+    process.compute(t, diag=p[7], check_sorted=False)
+    return process.log_likelihood(y)
 
 
 def peers(_: argparse.Namespace) -> None:
-    header = [
-        "terms",
-        "n",
-        "with gradient (ms)",
-        "tinygp (ms)",
-        "speed-up",
-        "value (ms)",
-        "celerite2 (ms)",
-    ]
+    """celerite2 is C++, with a gradient through its JAX bindings."""
+    import celerite2
+    import celerite2.jax
+
+    header = ["terms", "n", "with gradient (ms)", "tinygp", "celerite2", "value (ms)", "celerite2"]
     print_row(header, header=True)
     for terms in (1, 3):
         for n in (1000, 10**5, 10**6):
@@ -67,11 +64,12 @@ def peers(_: argparse.Namespace) -> None:
                 compiled, placed = jax.jit(function, static_argnums=3), jax.device_put(args)
                 return measure(lambda: jax.block_until_ready(compiled(*placed, terms)), 0.5)[1:]
 
-            (a, answer), (b, theirs) = (timed(jax.value_and_grad(f)) for f in (ours, tinygp))
-            _, c, value = measure(lambda args=args, terms=terms: celerite(*args, terms), 0.5)
-            np.testing.assert_allclose(np.hstack(answer), np.hstack(theirs), rtol=1e-6)
-            np.testing.assert_allclose(answer[0], value, rtol=1e-5)
-            print_row([terms, n, 1e3 * a, 1e3 * b, b / a, 1e3 * timed(ours)[0], 1e3 * c])
+            functions = ours, tinygp, partial(_celerite, celerite2.jax)
+            times, answers = zip(*(timed(jax.value_and_grad(f)) for f in functions), strict=True)
+            _, theirs, value = measure(partial(_celerite, celerite2, *args, terms), 0.5)
+            np.testing.assert_allclose(np.hstack(answers[0]), np.hstack(answers[1]), rtol=1e-6)
+            np.testing.assert_allclose([answers[2][0], value], answers[0][0], rtol=1e-5)
+            print_row([terms, n, *(1e3 * t for t in (*times, timed(ours)[0], theirs))])
 
 
 def worker(n: int) -> dict:

@@ -14,6 +14,7 @@ import jaxgp
 from jaxgp import fixed, optimize_hyperparams, param, solvers
 from jaxgp import kernels as k
 from jaxgp.tuning import minimize as driver
+from jaxgp.tuning import optimize as fitting
 from jaxgp.tuning import schedule
 
 X, Y = problem(50)
@@ -321,3 +322,23 @@ def test_a_warm_start_runs_from_the_given_values_alone():
     cold = jaxgp.optimize_hyperparams(smooth, X, y)
     warm = jaxgp.optimize_hyperparams(smooth, X, y, warm_start=True)
     assert cold.gp.kernel.lengthscale < 3 < warm.gp.kernel.lengthscale
+
+
+def test_starts_that_meet_are_merged_and_reach_the_same_optimum(monkeypatch):
+    steps, run = [], fitting.minimize
+
+    def counted(objective, states, bar):
+        found = run(objective, states, bar)
+        steps.append(found[0].steps)
+        return found
+
+    monkeypatch.setattr(fitting, "minimize", counted)
+    gp = default()
+    merged, few = jaxgp.optimize_hyperparams(gp, X, Y), steps[-1]
+    plan = fitting.schedule
+    monkeypatch.setattr(
+        fitting, "schedule", lambda *a: [s._replace(merges=False) for s in plan(*a)]
+    )
+    apart = jaxgp.optimize_hyperparams(gp, X, Y)
+    assert few.sum() < 0.8 * steps[-1].sum()
+    assert merged.history[-1] == pytest.approx(apart.history[-1], abs=1e-3)

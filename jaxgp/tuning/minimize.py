@@ -12,6 +12,7 @@ from jax import Array, lax
 from tqdm import tqdm
 
 from jaxgp.linalg import platforms
+from jaxgp.linalg.primitives import einsum
 from jaxgp.model import smaller
 from jaxgp.precision import is_bare, is_rehearsal, program
 from jaxgp.tuning.floor import least_real_gain
@@ -21,6 +22,8 @@ from jaxgp.tuning.schedule import Stage, is_brief
 
 # The seconds between returns to Python, where Ctrl-C and the progress bar are served.
 _PAUSE = 0.2
+# Two starts are in one basin if the curvature puts them within this many nats of each other.
+_NEAR = 10.0
 
 
 class OptimizerState(NamedTuple):
@@ -77,6 +80,17 @@ def _step(objective: Objective, state: OptimizerState) -> OptimizerState:
     return OptimizerState(point, progress, state.steps + 1, history, sites)
 
 
+def _is_shadowed(states: OptimizerState) -> Array:
+    """Which starts are heading for where a better one has been, by the curvature at both."""
+    progress = states.progress
+    if (curvature := getattr(progress.memory, "curvature", None)) is None:
+        return jnp.zeros(len(states.point), bool)
+    gaps = states.point[:, None] - progress.best
+    nats = sum(einsum(f"ija,{at}ab,ijb->ij", gaps, curvature, gaps) for at in "ij") / 4
+    is_better = progress.loss < progress.loss[:, None]
+    return jnp.any(is_better & (nats < _NEAR), axis=1) & (states.steps > 0)
+
+
 def _due(stage: Stage, states: OptimizerState) -> Array:
     """Which starts have a step coming, in the earliest round in which any has."""
     index, max_steps = np.arange(len(states.point)), stage.options.max_steps
@@ -87,6 +101,8 @@ def _due(stage: Stage, states: OptimizerState) -> Array:
     protected = is_restart | (index == 0) & stage.has_favourite
     due = (protected | (rank < kept)) & (states.steps < np.minimum(allowed, max_steps))
     due &= states.progress.status == RUNNING
+    if stage.merges:
+        due &= protected | ~_is_shadowed(states)
     return due[jnp.argmax(due.any(axis=1))]
 
 

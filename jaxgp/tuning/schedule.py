@@ -97,6 +97,7 @@ class Stage(NamedTuple):
         warm_rows: In a warm start, the size of the sample that stands for the data. `Dense` then
             stands for the solver.
         has_favourite: Whether the first start runs to its end, and others only if they then lead.
+        merges: Whether a start is dropped once it enters the basin of a better one.
         only_picks: Whether the winner is a start as it began, and not where it ended.
         stands_in: Whether it is a warm start by the solver's own stand-in, on all the rows.
         refines: Whether it only carries on the last stage's winner, with fresh neighbours.
@@ -109,6 +110,7 @@ class Stage(NamedTuple):
     rows: int | None = None
     warm_rows: int | None = None
     has_favourite: bool = False
+    merges: bool = False
     only_picks: bool = False
     stands_in: bool = False
     refines: bool = False
@@ -156,7 +158,7 @@ def schedule(gp: GP, rows: int, columns: int, options: Options) -> list[Stage]:
 
 def _thinned(gp: GP, rows: int, columns: int, options: Options) -> list[Stage]:
     """The stages of a local solver. They share one program, and take ever more of the terms."""
-    stage = _multistart(gp, rows, columns, options, False)[0]
+    stage = _multistart(gp, rows, columns, options, False)[0]._replace(merges=False)
     few = _TERMS_FOR_EACH_SCALE * max(_count_scales(gp) * -(-columns // 4), 1)
     more = [_MORE_TERMS * 8**k for k in range(3) if few < _MORE_TERMS * 8**k < rows / 4]
     more = more or [_ALL] * (columns > 1)  # The first neighbours knew nothing of the lengthscales.
@@ -250,11 +252,12 @@ def _multistart(gp: GP, rows: int, columns: int, options: Options, is_cubic: boo
         if options.optimizer is None
         else ((len(starts), 1),)
     )
+    merges = _count_scales(gp) == 1  # The terms of a sum can trade places, so its optima lie close.
     if rows <= _FEW_ROWS or not (is_cubic and options.is_default):
-        return [Stage(options, (*starts, *restarts), rounds)]
+        return [Stage(options, (*starts, *restarts), rounds, merges=merges)]
 
     size = int(np.clip(2 ** round(np.log2(rows / 4)), 256, _TRUSTED_ROWS))
-    on_sample = Stage(options._replace(restarts=0), starts, rounds, size)
+    on_sample = Stage(options._replace(restarts=0), starts, rounds, size, merges=merges)
     on_all = Stage(options, (WINNER, *given, *restarts), ((2, 1),))
     if size >= _TRUSTED_ROWS or has_held_scales(gp, options) or not _is_ard(gp, columns):
         return [on_sample, on_all]
