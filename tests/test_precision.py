@@ -333,3 +333,16 @@ def test_outputs_in_far_apart_units_each_keep_their_error_bars(dtype, ratio, noi
     np.testing.assert_allclose(deviation[-1, 0], deviation[-1, 1], rtol=0.2)
     drawn = np.std(np.asarray(posterior.sample(KEY, grid, 2000), float), axis=0) / scales
     np.testing.assert_allclose(drawn, deviation, rtol=0.15)
+
+
+def test_numpy_float64_enters_a_bare_transformation_with_x64_off():
+    X, y = np.random.default_rng(0).random((3, 6, 2)), np.ones(6)
+
+    def evidence(X):
+        return jaxgp.log_marginal_likelihood(GP(jaxgp.kernels.RBF(), 0.1), X, y)
+
+    with jax.enable_x64(False):
+        expected = [evidence(each) for each in X]
+        np.testing.assert_allclose(jax.vmap(evidence)(X), expected, 1e-5)
+        np.testing.assert_allclose(jax.vmap(jax.vmap(evidence))(X[None])[0], expected, 1e-5)
+        np.testing.assert_allclose(jax.jvp(evidence, (X[0],), (X[1],))[0], expected[0], 1e-5)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
@@ -76,9 +77,14 @@ class _Call(NamedTuple):
         """The type of each operand."""
         return [variable.aval for variable in (*self.jaxpr.constvars, *self.jaxpr.invars)]
 
+    def typed(self, args: Sequence) -> list:
+        """The operands as traced. JAX may hand on NumPy float64 that it took for float32."""
+        pairs = zip(args, self.inputs(), strict=True)
+        return [a.astype(t.dtype, copy=False) if type(a) is np.ndarray else a for a, t in pairs]
+
     def bind(self, *args: Any) -> list:
         with jax.enable_x64(self.x64):
-            return _call.bind(*meshes.gathered(args), **self._asdict())
+            return _call.bind(*meshes.gathered(self.typed(args)), **self._asdict())
 
 
 class _Staged(NamedTuple):
@@ -204,6 +210,7 @@ def _batched(call: _Call, axes: tuple, types: tuple) -> _Staged:
 
 def _batch(axis: Any, args: Sequence, axes: Sequence, **params: Any) -> tuple[list, list]:
     call = _Call(**params)
+    args = call.typed(args)
     if all(each is None for each in axes):
         return call.bind(*args), [None] * len(call.jaxpr.outvars)
 
